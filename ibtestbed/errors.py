@@ -1,0 +1,35 @@
+"""The failures that a user is told about in words, each with its exit code."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class IbtestbedError(Exception):
+    """Says what is wrong, where, and what to do next."""
+
+    exit_code: int
+
+
+class InputError(IbtestbedError):
+    """The user's file or arguments are wrong, and nothing was started."""
+
+    exit_code = 2
+
+
+class LabError(IbtestbedError):
+    """The testbed itself failed."""
+
+    exit_code = 3
+
+
+def unknown(what: str, word: str, choices: Iterable[str]) -> str:
+    """Name a word that is not among the choices, and the nearest one that is.
+
+    >>> unknown("key", "repeat", ["repeats", "seed"])
+    "unknown key 'repeat'; did you mean 'repeats'? Valid: repeats, seed"
+    """
+    valid = list(choices)
+    nearest = difflib.get_close_matches(word.lower()[:100], valid, n=1, cutoff=0)
+    hint = f"; did you mean {nearest[0]!r}?" if nearest else "."
+    listing = f" Valid: {', '.join(valid)}" if 0 < len(valid) <= 16 else ""
+    return f"unknown {what} {word[:100]!r}{hint}{listing}"

@@ -1,0 +1,1 @@
+"""The places where a campaign can run. Each yields a ``Lab``."""

@@ -1,0 +1,46 @@
+"""Reads the state of the subnet from the output of ibsim's ``Dump``."""
+
+import re
+from dataclasses import dataclass, field
+
+from ibtestbed.fabric.topology import Port
+
+_NODE = re.compile(r'\w+ \d+ "(.*)"\tnodeguid')
+_PORT = re.compile(r'\w+\t\[(\d+)\]\t("?).*?(?:lid (\d+) lmc \d+ smlid (\d+) .*)? (\w+)/(\w+)$')
+_ENTRY = re.compile(r"\[(\d+)\]([0-9A-Fa-f]+)")
+_NO_ROUTE = 0xFF
+
+
+@dataclass(frozen=True)
+class PortState:
+    linked: bool
+    logical: str
+    physical: str
+    lid: int
+    sm_lid: int
+
+    @property
+    def is_active(self) -> bool:
+        return (self.logical, self.physical) == ("Active", "LinkUp")
+
+
+@dataclass(frozen=True)
+class Subnet:
+    ports: dict[Port, PortState] = field(default_factory=dict)
+    tables: dict[str, dict[int, int]] = field(default_factory=dict)  # switch -> LID -> port
+
+
+def parse_dump(text: str) -> Subnet:
+    subnet = Subnet()
+    node = ""
+    for line in text.splitlines():
+        if line.startswith("#\tForwarding table"):
+            entries = ((int(lid), int(port, 16)) for lid, port in _ENTRY.findall(line))
+            subnet.tables.setdefault(node, {}).update(entry for entry in entries if entry[1] != _NO_ROUTE)
+        elif match := _NODE.match(line):
+            node = match[1]
+        elif match := _PORT.match(line):
+            number, quote, lid, sm_lid, logical, physical = match.groups()
+            state = PortState(bool(quote), logical, physical, int(lid or 0), int(sm_lid or 0))
+            subnet.ports[Port(node, int(number))] = state
+    return subnet

@@ -1,0 +1,42 @@
+"""Names, paths and addresses inside the twin."""
+
+from pathlib import Path
+
+from ibtestbed.fabric.topology import Port, Topology
+
+# On a tmpfs that only the twin's own mount namespace sees.
+RUN = Path("/run/twin")
+BIN = RUN / "bin"
+ENTER = RUN / "enter"
+CONTROL_SOCKET = RUN / "control"
+COUNTER_LOCK = RUN / "counters.lock"
+PORT_LOCK = RUN / "ports.lock"
+NODE_FOLDERS = Path("/run/ibtestbed")
+
+RATE_SCALE = 1000
+MTU = 4092
+
+
+def namespace(node: str) -> str:
+    return f"/run/netns/{node}"
+
+
+def bridge(topology: Topology, switch: str) -> str:
+    return f"sw{topology.nodes.index(topology.by_name[switch])}"
+
+
+def interface(topology: Topology, port: Port) -> str:
+    """A switch's port is in the fabric's namespace, and an adapter's in its host's."""
+    if topology.is_switch(port.node):
+        return f"{bridge(topology, port.node)}p{port.number}"
+    return f"ib{port.number - 1}"
+
+
+def address(topology: Topology, node: str, network: int) -> str:
+    """Network 0 is the management network; network N is IPoIB on each adapter's port N."""
+    high, low = divmod(topology.adapters.index(topology.by_name[node]) + 1, 256)
+    return f"10.{network}.{high}.{low}"
+
+
+def mac(lid: int) -> str:
+    return f"02:00:00:00:{lid >> 8:02x}:{lid & 0xFF:02x}"

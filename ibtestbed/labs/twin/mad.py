@@ -1,0 +1,115 @@
+"""Asks a simulated node about itself, over ibsim's client protocol.
+
+The console can neither read a counter nor disable a port. A management datagram (MAD) can, and one
+that a node sends to itself crosses no cable, so it works on a node that is cut off and moves no counter.
+"""
+
+import os
+import socket
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from ibtestbed.fabric.topology import Port, Topology
+
+_CONTROL = struct.Struct("IIII64s")  # magic, client, type, length, data
+_CLIENT = struct.Struct("III32s")  # pid or slot, queue pair, is a subnet manager, node
+_PACKET = struct.Struct("IIIIIQ256s")  # LIDs to and from, queue pairs to and from, status, length, MAD
+_MAGIC, _CONNECT, _DISCONNECT = 0xDEADBEEF, 1, 2
+_HEADER = struct.Struct(">BBBBHHQHHI")
+_GET, _SET = 1, 2
+_PERFORMANCE, _DIRECTED = 0x04, 0x81
+_PORT_COUNTERS, _PORT_COUNTERS_EXTENDED, _PORT_INFO = 0x12, 0x1D, 0x15
+_PERMISSIVE_LID = 0xFFFF
+_DISABLED = 3
+
+# Each counter that the twin keeps: its byte offset and width in the attribute.
+COUNTERS = {
+    "PortCounters.LinkDownedCounter": (7, 1),
+    "PortCounters.PortRcvErrors": (8, 2),
+    "PortCounters.PortXmitData": (24, 4),
+    "PortCounters.PortRcvData": (28, 4),
+    "PortCounters.PortXmitPkts": (32, 4),
+    "PortCounters.PortRcvPkts": (36, 4),
+    "PortCountersExtended.PortXmitData": (8, 8),
+    "PortCountersExtended.PortRcvData": (16, 8),
+    "PortCountersExtended.PortXmitPkts": (24, 8),
+    "PortCountersExtended.PortRcvPkts": (32, 8),
+    "PortCountersExtended.PortUnicastXmitPkts": (40, 8),
+    "PortCountersExtended.PortUnicastRcvPkts": (48, 8),
+}
+
+
+def within_reach(topology: Topology, port: Port) -> Port:
+    """A client sits on its adapter's first port, so for any other the far end of the cable stands in."""
+    return port if topology.is_switch(port.node) or port.number == 1 else topology.peer(port)
+
+
+class Client:
+    """Raises OSError when ibsim has no free slot, or does not answer."""
+
+    def __init__(self) -> None:
+        self._control = self._bind("ctl")
+        self._control.connect("\0sim:ctl\0")
+        self._data = self._bind("in")
+
+    @contextmanager
+    def at(self, node: str) -> Iterator[None]:
+        """Slots are few, so one is held only while it is in use."""
+        slot = _CLIENT.unpack_from(
+            self._request(0, _CONNECT, _CLIENT.pack(os.getpid(), 0, 0, node.encode()))
+        )[0]
+        try:
+            self._data.connect(f"\0sim:out{slot}\0")
+            yield
+        finally:
+            self._request(slot, _DISCONNECT, b"")
+
+    def counters(self, lid: int, port: int) -> dict[str, int]:
+        sets = {
+            name: self._exchange(lid, _PERFORMANCE, _GET, attribute, 0, bytes([0, port]))
+            for name, attribute in [
+                ("PortCounters", _PORT_COUNTERS),
+                ("PortCountersExtended", _PORT_COUNTERS_EXTENDED),
+            ]
+        }
+        return {
+            name: int.from_bytes(sets[name.partition(".")[0]][offset : offset + width])
+            for name, (offset, width) in COUNTERS.items()
+        }
+
+    def disable(self, port: int) -> None:
+        info = bytearray(self._exchange(_PERMISSIVE_LID, _DIRECTED, _GET, _PORT_INFO, port, b"")[:64])
+        info[32] &= 0xF0  # Leave the logical state as it is.
+        info[33] = _DISABLED << 4 | info[33] & 0x0F
+        self._exchange(_PERMISSIVE_LID, _DIRECTED, _SET, _PORT_INFO, port, bytes(info))
+
+    @staticmethod
+    def _bind(role: str) -> socket.socket:
+        end = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
+        end.bind(f"\0sim:{role}{os.getpid()}\0")
+        end.settimeout(10)
+        return end
+
+    def _request(self, slot: int, kind: int, data: bytes) -> bytes:
+        self._control.send(_CONTROL.pack(_MAGIC, slot, kind, len(data), data))
+        _, _, answered, _, answer = _CONTROL.unpack(self._control.recv(_CONTROL.size))
+        if answered != kind:
+            raise ConnectionRefusedError("ibsim has no free slot for a client")
+        return bytes(answer)
+
+    def _exchange(
+        self, lid: int, group: int, method: int, attribute: int, modifier: int, data: bytes
+    ) -> bytes:
+        header = _HEADER.pack(1, group, 1, method, 0, 0, 1, attribute, 0, modifier)
+        route = bytes(8) + b"\xff" * 4 if group == _DIRECTED else b""
+        mad = (header + route).ljust(64, b"\0") + data
+        # For a source of 0, ibsim fills in the client's own LID.
+        source, queue_pair = (_PERMISSIVE_LID, 0) if group == _DIRECTED else (0, socket.htonl(1))
+        self._data.send(
+            _PACKET.pack(socket.htons(lid), socket.htons(source), queue_pair, queue_pair, 0, 256, mad)
+        )
+        *_, status, _, answer = _PACKET.unpack(self._data.recv(_PACKET.size))
+        if status or int.from_bytes(answer[4:6]) & 0x7FFF:
+            raise ConnectionError(f"ibsim did not answer attribute {attribute:#x} at LID {lid}")
+        return bytes(answer[64:])
