@@ -22,14 +22,14 @@ class LabError(IbtestbedError):
     exit_code = 3
 
 
-def unknown(what: str, word: str, choices: Iterable[str]) -> str:
+def unknown(what: str, word: str, choices: Iterable[str], meant: str | None = None) -> str:
     """Name a word that is not among the choices, and the nearest one that is.
 
     >>> unknown("key", "repeat", ["repeats", "seed"])
     "unknown key 'repeat'; did you mean 'repeats'? Valid: repeats, seed"
     """
     valid = list(choices)
-    nearest = difflib.get_close_matches(word.lower()[:100], valid, n=1, cutoff=0)
+    nearest = [meant] if meant else difflib.get_close_matches(word.lower()[:100], valid, n=1, cutoff=0)
     hint = f"; did you mean {nearest[0]!r}?" if nearest else "."
     listing = f" Valid: {', '.join(valid)}" if 0 < len(valid) <= 16 else ""
     return f"unknown {what} {word[:100]!r}{hint}{listing}"

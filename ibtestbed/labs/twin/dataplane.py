@@ -6,9 +6,10 @@ from ibtestbed.labs.twin.dump import Subnet
 from ibtestbed.labs.twin.programs import batch, run
 
 # IPv6 would put its own packets on the cables. A saved TCP metric would carry one trial's losses into the next.
-# A kernel may lack any of these settings.
+# Reno is the one congestion control that every kernel lets a namespace choose, and at such short round trips
+# CUBIC acts as it does. A kernel may lack any of these settings.
 _TUNE = """
-for setting in ipv6/conf/all/disable_ipv6=1 ipv6/conf/default/disable_ipv6=1 ipv4/tcp_no_metrics_save=1 \
+for setting in ipv6/conf/all/disable_ipv6=1 ipv6/conf/default/disable_ipv6=1 ipv4/tcp_no_metrics_save=1 ipv4/tcp_congestion_control=reno \
         bridge/bridge-nf-call-iptables=0 bridge/bridge-nf-call-arptables=0; do
     file=/proc/sys/net/${setting%=*}
     if [ -w "$file" ]; then echo "${setting#*=}" > "$file"; fi
@@ -37,7 +38,7 @@ class DataPlane:
     def _shaper(self, port: Port) -> str:
         # InfiniBand does not drop under load, so the queue is deeper than TCP will fill.
         rate_bits = round(self._topology.rate_gbps * 1e9 / layout.RATE_SCALE)
-        return f"qdisc add dev {self._interface(port)} root tbf rate {rate_bits}bit burst 32k limit 16m"
+        return f"qdisc add dev {self._interface(port)} root tbf rate {rate_bits}bit burst 16k limit 16m"
 
     def _build(self) -> None:
         topology = self._topology

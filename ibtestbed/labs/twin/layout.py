@@ -13,7 +13,7 @@ COUNTER_LOCK = RUN / "counters.lock"
 PORT_LOCK = RUN / "ports.lock"
 NODE_FOLDERS = Path("/run/ibtestbed")
 
-RATE_SCALE = 1000
+RATE_SCALE = 2000
 MTU = 4092
 
 

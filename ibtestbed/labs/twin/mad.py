@@ -51,19 +51,19 @@ class Client:
     def __init__(self) -> None:
         self._control = self._bind("ctl")
         self._control.connect("\0sim:ctl\0")
-        self._data = self._bind("in")
 
     @contextmanager
     def at(self, node: str) -> Iterator[None]:
         """Slots are few, so one is held only while it is in use."""
-        slot = _CLIENT.unpack_from(
-            self._request(0, _CONNECT, _CLIENT.pack(os.getpid(), 0, 0, node.encode()))
-        )[0]
-        try:
-            self._data.connect(f"\0sim:out{slot}\0")
-            yield
-        finally:
-            self._request(slot, _DISCONNECT, b"")
+        # A new socket each time: ibsim dies if it meets one that is still connected to another slot.
+        with self._bind("in") as self._data:
+            granted = self._request(0, _CONNECT, _CLIENT.pack(os.getpid(), 0, 0, node.encode()))
+            slot = _CLIENT.unpack_from(granted)[0]
+            try:
+                self._data.connect(f"\0sim:out{slot}\0")
+                yield
+            finally:
+                self._request(slot, _DISCONNECT, b"")
 
     def counters(self, lid: int, port: int) -> dict[str, int]:
         sets = {

@@ -31,7 +31,9 @@ def furnish(topology: Topology, preload: str) -> None:
     for node in topology.adapters:
         (uts := layout.RUN / "uts" / node.name).touch()
         run("unshare", f"--uts={uts}", "hostname", node.name)
-        hosts.append(f"{layout.address(topology, node.name, 0)} {node.name}")
+        # PyTorch looks its peers up by their IPv4-mapped address.
+        management = layout.address(topology, node.name, 0)
+        hosts += [f"{management} {node.name}", f"::ffff:{management} {node.name}-mapped"]
         for port in topology.ports_of(node.name):
             address = layout.address(topology, node.name, port.number)
             hosts.append(f"{address} {node.name}-{layout.interface(topology, port)}")

@@ -1,0 +1,3 @@
+from ibtestbed.cli.app import main
+
+main()

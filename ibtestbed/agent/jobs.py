@@ -1,0 +1,98 @@
+"""Starts a job's ranks through the fork server, and spools what they print."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import json
+import os
+import socket
+import subprocess
+import threading
+from pathlib import Path
+from typing import Any
+
+from .folder import Session
+
+_LONGEST_LINE = 1 << 16
+
+
+class ForkServer:
+    """The server lives for as long as some agent stays connected to it."""
+
+    def __init__(self, session: Session, python: str, path: str, yielding: bool) -> None:
+        self._session = session
+        self._path = path
+        self._argv = [
+            python,
+            str(session.folder.root / "workloads" / "forkserver.py"),
+            *(["--yield"] * yielding),
+        ]
+        self._hold: socket.socket | None = None
+
+    def hold(self) -> None:
+        """Start the server unless it is there. It imports torch in the background."""
+        previous, self._hold = self._hold, self.connect()
+        if previous:
+            previous.close()
+
+    def connect(self) -> socket.socket:
+        link = socket.socket(socket.AF_UNIX)
+        with Path(f"{self._path}.lock").open("ab") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if link.connect_ex(self._path) == 0:
+                return link
+            Path(self._path).unlink(missing_ok=True)
+            with socket.socket(socket.AF_UNIX) as listener:
+                listener.bind(self._path)
+                listener.listen(128)
+                subprocess.Popen(self._argv, stdin=listener.fileno(), start_new_session=True)
+                link.connect(self._path)
+        return link
+
+
+class Rank:
+    """The server kills the rank when this connection closes, so no rank outlives its agent."""
+
+    def __init__(self, session: Session, server: ForkServer, order: dict[str, Any]) -> None:
+        self._session = session
+        self._tags = {"trial": order["trial"], "rank": order["rank"]}
+        server.hold()
+        self._link = server.connect()
+        program = session.folder.root / "workloads" / order["program"]
+        request = json.dumps(
+            {"argv": [str(program), *order["arguments"]], "env": {**os.environ, **order["env"]}}
+        )
+        out, out_end = os.pipe()
+        errors, errors_end = os.pipe()
+        handles = [
+            out_end,
+            errors_end,
+            *(os.open(f"/proc/self/ns/{kind}", os.O_RDONLY) for kind in ("net", "uts")),
+        ]
+        socket.send_fds(self._link, [b"\n"], handles)
+        self._link.sendall(request.encode() + b"\n")
+        for handle in handles:
+            os.close(handle)
+        self._readers = [
+            threading.Thread(target=self._spool, args=(pipe,), daemon=True) for pipe in (out, errors)
+        ]
+        for thread in [*self._readers, threading.Thread(target=self._await_exit, daemon=True)]:
+            thread.start()
+
+    def stop(self) -> None:
+        with contextlib.suppress(OSError):
+            self._link.shutdown(socket.SHUT_WR)
+
+    def _spool(self, pipe: int) -> None:
+        with os.fdopen(pipe, encoding="utf-8", errors="replace") as lines:
+            for line in iter(lambda: lines.readline(_LONGEST_LINE), ""):
+                self._session.emit("output", text=line, **self._tags)
+
+    def _await_exit(self) -> None:
+        code = None  # The server itself went away.
+        with self._link, contextlib.suppress(OSError, ValueError):
+            code = int(self._link.recv(64))
+        for reader in self._readers:
+            reader.join(2)
+        self._session.emit("exit", code=code, **self._tags)

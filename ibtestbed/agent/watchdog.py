@@ -1,0 +1,99 @@
+"""Undoes every fault: at its deadline, when it is called off, or when the controller's lease runs out."""
+
+from __future__ import annotations
+
+import json
+import threading
+import time
+from pathlib import Path
+
+from . import steps
+from .folder import Folder, Session, sleep_until, take_lock
+
+_POLL_S = 0.1
+_ATTEMPTS = 5
+
+
+def undo(folder: Folder, journal: Path) -> str | None:
+    """Revert one entry of the journal and read it back. Returns what went wrong, if anything."""
+    try:
+        file = journal.open("rb")
+    except FileNotFoundError:
+        return None
+    with file:
+        # An injector that is stuck with the lock must not keep the fault in place.
+        take_lock(file, patience_s=10.0)
+        if not journal.exists():
+            return None
+        entry = json.load(file)
+        problem = _revert(entry["steps"])
+        session = Session(folder, entry["session"])
+        if session.spool.exists():
+            phase = "stuck" if problem else "reverted"
+            session.emit("fault", fault=entry["fault"], phase=phase, detail=problem or "")
+        if not problem:
+            journal.unlink(missing_ok=True)
+        return problem
+
+
+def _revert(own: list[steps.Step]) -> str | None:
+    problem = None
+    for _ in range(_ATTEMPTS):
+        problem = None
+        for stage in steps.stages(own):
+            for step in stage:
+                steps.run(step["revert"])
+            for step in stage:
+                try:
+                    steps.confirm(step, "reverted", 2.0)
+                except steps.StepError as error:
+                    problem = problem or str(error)
+        if not problem:
+            break
+    return problem
+
+
+def watch(session: Session) -> None:
+    deadlines: dict[Path, float] = {}
+    workers: dict[Path, threading.Thread] = {}
+
+    def undo_at(moment: float, journal: Path) -> None:
+        sleep_until(moment)
+        undo(session.folder, journal)
+
+    while True:
+        # Read before the journal is listed: an injector writes its entry first, and checks the lease after.
+        live = session.is_live()
+        for journal in set(session.folder.undo.glob("[!.]*.json")) - set(workers):
+            if journal not in deadlines:
+                try:
+                    deadlines[journal] = json.loads(journal.read_bytes())["deadline"]
+                except FileNotFoundError:
+                    continue
+            called_off = not live or (session.path / f"{journal.stem}.off").exists()
+            if called_off or deadlines[journal] < time.monotonic() + 2 * _POLL_S:
+                workers[journal] = threading.Thread(
+                    target=undo_at, args=(0 if called_off else deadlines[journal], journal)
+                )
+                workers[journal].start()
+        if not live:
+            return  # The process lasts until its workers are done.
+        time.sleep(_POLL_S)
+
+
+def recover(folder: Folder) -> dict[str, list[str]]:
+    """End every session, and undo whatever the journal still holds."""
+    for path in folder.sessions.iterdir():
+        Session(folder, path.name).end()
+    report: dict[str, list[str]] = {"reverted": [], "stuck": []}
+    for journal in sorted(folder.undo.glob("[!.]*.json"), reverse=True):
+        try:
+            own = json.loads(journal.read_bytes())["steps"]
+        except FileNotFoundError:
+            continue
+        if problem := undo(folder, journal):
+            commands = "; ".join(" ".join(step["revert"]) for stage in steps.stages(own) for step in stage)
+            report["stuck"].append(f"{problem} (the undo is: {commands})")
+        else:
+            report["reverted"] += [step["site"] for step in own]
+    return report

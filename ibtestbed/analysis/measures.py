@@ -1,0 +1,160 @@
+"""Sets each trial against its baseline."""
+
+from dataclasses import asdict, replace
+
+import numpy as np
+
+from ibtestbed.analysis import progress
+from ibtestbed.analysis.expectations import check
+from ibtestbed.analysis.exposure import is_exposed
+from ibtestbed.analysis.integrity import integrity
+from ibtestbed.analysis.summary import FaultSummary, Latency, Recovery, Summary, TrialSummary
+from ibtestbed.analysis.timeline import FaultHistory, Timeline
+from ibtestbed.fabric.topology import Topology
+from ibtestbed.store.records import RunInfo
+
+
+def summarise(info: RunInfo, timelines: list[Timeline]) -> Summary:
+    baselines = {
+        each.trial.id: each for each in timelines if each.trial.is_baseline and each.progress.completed
+    }
+    trials = {
+        each.trial.id: summarise_trial(each, baselines.get(each.trial.baseline_id), info.plan.topology)
+        for each in timelines
+    }
+    for trial_id in _unrepeatable(timelines, list(baselines.values())):
+        trials[trial_id] = replace(trials[trial_id], integrity="unknown")
+    checks = [
+        check(expectation, trial, trials[trial.baseline_id] if trial.baseline_id in baselines else None)
+        for trial in trials.values()
+        for expectation in info.plan.expectations.get(trial.scenario, ())
+        if trial.valid
+    ]
+    return Summary(
+        run=info.id,
+        campaign=info.plan.name,
+        lab=info.lab,
+        trials_planned=len(info.plan.trials),
+        trials=list(trials.values()),
+        expectations=checks,
+    )
+
+
+def _unrepeatable(timelines: list[Timeline], baselines: list[Timeline]) -> list[str]:
+    """The trials whose baselines differ among themselves, though only their time limits do."""
+
+    def recipe(timeline: Timeline) -> object:
+        return replace(timeline.trial.job, timeout_s=0, hang_limit_s=0), timeline.trial.workload_seed
+
+    hashes: dict[object, set[str]] = {}
+    for baseline in baselines:
+        hashes.setdefault(recipe(baseline), set()).update(each.weights_sha256 for each in baseline.weights)
+    return [each.trial.id for each in timelines if len(hashes.get(recipe(each), ())) > 1]
+
+
+def summarise_trial(timeline: Timeline, baseline: Timeline | None, topology: Topology) -> TrialSummary:
+    trial, own = timeline.trial, timeline.progress
+    reference = baseline.progress if baseline else None
+    recoveries = [_recovery(timeline, fault, reference) for fault in timeline.faults]
+    faults = [
+        _summarise_fault(fault, recovery, is_exposed(timeline, topology, fault))
+        for fault, recovery in zip(timeline.faults, recoveries, strict=True)
+    ]
+    times = own.step_times_s
+    invalid_reason = _invalid_reason(timeline)
+    connection = (
+        timeline.connection.model_dump(include={"backend", "interface"}) if timeline.connection else {}
+    )
+    return TrialSummary(
+        id=trial.id,
+        scenario=trial.scenario,
+        repeat=trial.repeat,
+        baseline_id=trial.baseline_id,
+        transport={"path": trial.job.path, "timeout_s": trial.job.timeout_s, **connection},
+        workload_seed=trial.workload_seed,
+        fault_seed=trial.fault_seed,
+        cpu_pressure=timeline.ended.cpu_pressure if timeline.ended else None,
+        valid=invalid_reason is None,
+        invalid_reason=invalid_reason,
+        exposed=any(fault.exposed for fault in faults),
+        outcome=timeline.outcome,
+        integrity=integrity(timeline.weights, baseline.weights if baseline else [], len(trial.job.nodes)),
+        accuracy=timeline.accuracy,
+        weights_sha256=timeline.weights[0].weights_sha256 if own.completed and timeline.weights else None,
+        latency_s=Latency(*(np.percentile(times, [50, 99, 100]).tolist() if len(times) else [None] * 3)),
+        throughput_per_s=progress.throughput_per_s(own, reference),
+        availability=progress.availability(own, reference) if reference else None,
+        stall_s=progress.stall_s(own, reference),
+        steps=len(times) + 1 if len(times) else 0,
+        duration_s=own.end_s,
+        faults=faults,
+        **asdict(_worst(recoveries, own.completed)),
+    )
+
+
+def _invalid_reason(timeline: Timeline) -> str | None:
+    if timeline.ended is None or timeline.ended.ending == "interrupted":
+        return "the run was interrupted"
+    if timeline.ended.ending == "broken":
+        return f"the testbed failed: {timeline.ended.reason}"
+    for fault in timeline.faults:
+        if fault.phases_s.keys() - {"skipped"} and not _is_verified(fault):
+            return (
+                f"{fault.plan.kind} on {fault.plan.target} was not verified: {fault.detail or 'no read-back'}"
+            )
+    if timeline.faults and not any(map(_is_verified, timeline.faults)):
+        return "the job ended before any fault was due; give it more steps, or the fault an earlier `at`"
+    return None
+
+
+def _is_verified(fault: FaultHistory) -> bool:
+    return {"effective", "reverted"} <= fault.phases_s.keys()
+
+
+def _summarise_fault(fault: FaultHistory, recovery: Recovery, exposed: bool) -> FaultSummary:
+    return FaultSummary(
+        kind=fault.plan.kind,
+        target=fault.plan.target,
+        parameters=fault.plan.parameters,
+        cables=[str(cable) for cable in fault.cables],
+        mechanism=fault.mechanism,
+        emulated=fault.emulated,
+        planned_s=fault.planned_s,
+        started_s=fault.phases_s.get("started"),
+        effective_s=fault.phases_s.get("effective"),
+        reverted_s=fault.phases_s.get("reverted"),
+        verified=_is_verified(fault),
+        exposed=exposed,
+        **asdict(recovery),
+    )
+
+
+def _recovery(timeline: Timeline, fault: FaultHistory, baseline: progress.Progress | None) -> Recovery:
+    started_s = fault.phases_s.get("started")
+    if started_s is None or baseline is None:
+        return Recovery()
+    recovery_s = progress.RecoveryRule.of(baseline).recovery_s(timeline.progress, started_s)
+    # A job that died did not get over its last fault, however well it ran at first.
+    is_last = all(other.phases_s.get("started", 0) <= started_s for other in timeline.faults)
+    if recovery_s is None or (is_last and not timeline.progress.completed):
+        return Recovery(recovery_status="censored")
+    reverted_s = fault.phases_s.get("reverted")
+    return Recovery(
+        recovery_s=recovery_s,
+        recovery_after_revert_s=None if reverted_s is None else max(0.0, started_s + recovery_s - reverted_s),
+        recovery_status="recovered" if recovery_s else "unaffected",
+    )
+
+
+def _worst(recoveries: list[Recovery], completed: bool) -> Recovery:
+    known = [each for each in recoveries if each.recovery_status]
+    if not completed or any(each.recovery_status == "censored" for each in known):
+        return Recovery(recovery_status="censored")
+    if recoveries and not known:
+        return Recovery()
+    recovery_s = max((each.recovery_s or 0.0 for each in known), default=0.0)
+    return Recovery(
+        recovery_s=recovery_s,
+        recovery_after_revert_s=max((each.recovery_after_revert_s or 0.0 for each in known), default=0.0),
+        recovery_status="recovered" if recovery_s else "unaffected",
+    )

@@ -1,0 +1,104 @@
+"""The contents of ``summary.json``. These fields are a stored format."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from ibtestbed.campaign.expect import Integrity, Outcome, RecoveryStatus
+
+FORMAT = 1
+ANALYSIS_VERSION = 1  # Raised when a definition changes.
+
+
+@dataclass(frozen=True)
+class Latency:
+    p50: float | None
+    p99: float | None
+    max: float | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recovery:
+    """All null where there is no baseline to recover to, or the fault never fired."""
+
+    recovery_s: float | None = None
+    recovery_after_revert_s: float | None = None
+    recovery_status: RecoveryStatus | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class FaultSummary(Recovery):
+    kind: str
+    target: str
+    parameters: dict[str, float]
+    cables: list[str]
+    mechanism: str | None
+    emulated: bool | None
+    planned_s: float | None
+    started_s: float | None
+    effective_s: float | None
+    reverted_s: float | None
+    verified: bool
+    exposed: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrialSummary(Recovery):
+    id: str
+    scenario: str
+    params: dict[str, Any] = field(default_factory=dict)
+    repeat: int
+    attempt: int = 1
+    baseline_id: str
+    transport: dict[str, Any]
+    workload_seed: int
+    fault_seed: int
+    cpu_pressure: float | None
+    valid: bool
+    invalid_reason: str | None
+    exposed: bool
+    outcome: Outcome
+    integrity: Integrity
+    accuracy: float | None
+    weights_sha256: str | None
+    latency_s: Latency
+    throughput_per_s: float
+    availability: float | None
+    stall_s: float
+    restarts: int = 0
+    lost_steps: int = 0
+    steps: int
+    duration_s: float
+    faults: list[FaultSummary]
+    detections: list[dict[str, Any]] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Check:
+    """One expectation, in one valid trial."""
+
+    scenario: str
+    trial: str
+    measure: str
+    passed: bool
+    text: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Summary:
+    format: int = FORMAT
+    analysis_version: int = ANALYSIS_VERSION
+    run: str
+    campaign: str
+    lab: str
+    trials_planned: int
+    trials: list[TrialSummary]
+    expectations: list[Check]
+
+    def by_scenario(self) -> dict[str, list[TrialSummary]]:
+        groups: dict[str, list[TrialSummary]] = {}
+        for trial in self.trials:
+            groups.setdefault(trial.scenario, []).append(trial)
+        return groups
+
+    def baseline_of(self, trial: TrialSummary) -> TrialSummary | None:
+        return next((each for each in self.trials if each.id == trial.baseline_id and each.valid), None)

@@ -1,0 +1,161 @@
+"""Boils one trial's records down to series on one time axis."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import TypeVar
+
+import numpy as np
+
+from ibtestbed.analysis.progress import Floats, Progress
+from ibtestbed.campaign.expect import Outcome
+from ibtestbed.campaign.plan import PlannedFault, Trial
+from ibtestbed.fabric.readings import increase
+from ibtestbed.fabric.topology import Cable, Topology
+from ibtestbed.store import records
+from ibtestbed.store.runfolder import TrialRecord
+
+_Event = TypeVar("_Event")
+_LEAST_SPAN_S = 0.4
+
+
+@dataclass(frozen=True)
+class FaultHistory:
+    plan: PlannedFault
+    cables: tuple[Cable, ...]
+    planned_s: float | None
+    phases_s: dict[records.Phase, float]
+    mechanism: str | None
+    emulated: bool | None
+    detail: str
+
+    @property
+    def last_moment_s(self) -> float:
+        """Of a fault that started: when its undo began, at the latest."""
+        deadline_s = (self.planned_s or 0.0) + self.plan.duration_s
+        return min(deadline_s, self.phases_s.get("reverted", deadline_s))
+
+
+@dataclass(frozen=True)
+class Traffic:
+    """The bytes that have crossed a cable, both ways together."""
+
+    at_s: Floats
+    total_bytes: Floats
+
+    def rate(self, start_s: float, end_s: float) -> float:
+        """Bytes a second."""
+        first, last = np.interp([start_s, end_s], self.at_s, self.total_bytes)
+        return float(last - first) / (end_s - start_s) if end_s > start_s else 0.0
+
+    def rates(self) -> Floats:
+        """Up to each reading but the first. Two readings that are close together would give a false peak."""
+        return np.array(
+            [self.rate(min(start, end - _LEAST_SPAN_S), end) for start, end in pairwise(self.at_s)]
+        )
+
+
+@dataclass(frozen=True)
+class Timeline:
+    """Times count from the job's first finished step, or from the trial's start if it had none."""
+
+    trial: Trial
+    ended: records.TrialEnded | None
+    outcome: Outcome
+    progress: Progress
+    losses: Floats  # Beside each step of `progress`, as the mean over ranks.
+    accuracy: float | None
+    connection: records.RankConnected | None
+    weights: list[records.Weights]
+    faults: list[FaultHistory]
+    traffic: dict[Cable, Traffic]
+    routings: list[tuple[float, records.Routing]]
+
+    def routing_at(self, at_s: float) -> records.Routing | None:
+        """As last read before that moment."""
+        return next((routing for read_s, routing in reversed(self.routings) if read_s <= at_s), None)
+
+
+def build_timeline(record: TrialRecord, topology: Topology) -> Timeline:
+    def every(kind: type[_Event]) -> list[_Event]:
+        return [event for event in record.events if isinstance(event, kind)]
+
+    job = record.trial.job
+    by_step: defaultdict[int, list[records.StepFinished]] = defaultdict(list)
+    for report in every(records.StepFinished):
+        by_step[report.step].append(report)
+    # A step is finished when its slowest rank is.
+    steps = [ranks for _, ranks in sorted(by_step.items()) if len(ranks) == len(job.nodes)]
+    finished = np.maximum.accumulate(
+        [max(rank.t for rank in ranks) for ranks in steps] or [record.events[0].t]
+    )
+    origin = float(finished[0])
+
+    ended = next(iter(every(records.TrialEnded)), None)
+    exits = every(records.RankExited)
+    completed = len(steps) == job.steps and [each.code for each in exits] == [0] * len(job.nodes)
+    over = min((each.t for each in exits if each.code != 0), default=max(event.t for event in record.events))
+    progress = Progress(
+        finished_s=finished[1:] - origin,
+        samples=np.array([sum(rank.samples for rank in ranks) for ranks in steps[1:]], dtype=float),
+        completed=completed,
+        end_s=float(finished[-1] if completed else max(over, finished[-1])) - origin,
+    )
+    plans = {event.fault: event for event in every(records.FaultPlanned)}
+    changes = every(records.FaultChanged)
+    return Timeline(
+        trial=record.trial,
+        ended=ended,
+        outcome="completed" if completed else "hung" if ended and ended.ending == "hung" else "failed",
+        progress=progress,
+        losses=np.array([sum(rank.loss for rank in ranks) / len(ranks) for ranks in steps[1:]]),
+        accuracy=min(steps[-1], key=lambda report: report.rank).accuracy if completed else None,
+        connection=next(iter(every(records.RankConnected)), None),
+        weights=sorted(every(records.Weights), key=lambda weights: weights.rank),
+        faults=[
+            _history(
+                fault, plans.get(number), [change for change in changes if change.fault == number], origin
+            )
+            for number, fault in enumerate(record.trial.faults)
+        ],
+        traffic=_traffic(record.samples, topology, origin),
+        routings=[(routing.t - origin, routing) for routing in every(records.Routing)],
+    )
+
+
+def _history(
+    fault: PlannedFault,
+    planned: records.FaultPlanned | None,
+    changes: list[records.FaultChanged],
+    origin: float,
+) -> FaultHistory:
+    started = next((change for change in changes if change.phase == "started"), None)
+    return FaultHistory(
+        plan=fault,
+        cables=planned.cables if planned else (),
+        planned_s=planned.planned - origin if planned else None,
+        phases_s={change.phase: change.t - origin for change in changes},
+        mechanism=started.mechanism if started else None,
+        emulated=started.emulated if started else None,
+        detail="; ".join(change.detail for change in changes if change.detail),
+    )
+
+
+def _traffic(samples: list[records.PortSample], topology: Topology, origin: float) -> dict[Cable, Traffic]:
+    readings: defaultdict[Cable, list[records.PortSample]] = defaultdict(list)
+    for sample in samples:
+        if "port_xmit_data" in sample.counters and (cable := topology.cable_at[sample.port]).a == sample.port:
+            readings[cable].append(sample)
+    traffic = {}
+    for cable, series in readings.items():
+        gains = [
+            sum(
+                increase(before.counters[way], after.counters[way])
+                for way in ("port_xmit_data", "port_rcv_data")
+            )
+            for before, after in zip([series[0], *series], series, strict=False)
+        ]
+        traffic[cable] = Traffic(
+            np.array([sample.t - origin for sample in series]), np.cumsum(gains, dtype=float)
+        )
+    return traffic

@@ -1,0 +1,1 @@
+"""From a campaign's text to a plan of trials. No I/O."""

@@ -1,0 +1,1 @@
+"""Arguments and printing. Each command imports what it needs, so that the quick ones start quickly."""

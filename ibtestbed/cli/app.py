@@ -1,0 +1,47 @@
+"""The ``ibtestbed`` command."""
+
+import signal
+import sys
+import traceback
+from typing import Annotated
+
+import typer
+
+from ibtestbed import __version__
+from ibtestbed.cli import campaigns, lab
+from ibtestbed.cli.output import errors, out
+from ibtestbed.errors import IbtestbedError, LabError
+
+app = typer.Typer(
+    no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
+)
+for command in (lab.setup, campaigns.init, campaigns.validate, campaigns.run, campaigns.report, lab.recover):
+    app.command()(command)
+app.add_typer(lab.app, name="lab")
+
+
+@app.callback(invoke_without_command=True)
+def root(version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False) -> None:
+    """Show what InfiniBand faults do to distributed AI."""
+    if version:
+        out.print(f"ibtestbed {__version__}")
+        raise typer.Exit
+
+
+def main() -> None:
+    signal.signal(
+        signal.SIGINT, signal.default_int_handler
+    )  # A shell's background job starts with it ignored.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        app(prog_name="ibtestbed")
+    except IbtestbedError as error:
+        errors.print(f"error: {error}", style="red")
+        sys.exit(error.exit_code)
+    except OSError as error:
+        errors.print(f"error: {error}", style="red")
+        sys.exit(LabError.exit_code)
+    except Exception:
+        # Python's own exit code for this, 1, means that an expectation failed.
+        traceback.print_exc()
+        sys.exit(LabError.exit_code)

@@ -1,0 +1,1 @@
+"""A run's life: deploy, arm, launch, fire, record."""

@@ -1,0 +1,158 @@
+"""The one place that calls ansible-runner."""
+
+import json
+import os
+import sys
+import tempfile
+import threading
+import zipfile
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import ansible_runner
+import yaml
+
+from ibtestbed import agent, paths
+from ibtestbed.campaign.plan import PlannedFault, Trial
+from ibtestbed.errors import LabError
+from ibtestbed.labs.lab import Lab
+
+PLAYBOOKS = paths.DATA / "playbooks"
+
+
+def _as_data(value: object) -> object:
+    """Ansible runs any string that it is handed as a template, unless it is marked."""
+    if isinstance(value, Mapping):
+        return {key: _as_data(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_as_data(item) for item in value]
+    return {"__ansible_unsafe": value} if isinstance(value, str) else value
+
+
+def fault_id(trial: Trial, number: int) -> str:
+    """The name by which a node's agent knows a fault."""
+    return f"t{trial.id.partition('-')[0]}_f{number}"
+
+
+class Ansible:
+    def __init__(self, lab: Lab, log: Path) -> None:
+        self._lab = lab
+        self._log = log
+
+    def deploy(self, hosts: Sequence[str]) -> None:
+        with tempfile.TemporaryDirectory(prefix="ibtestbed-") as folder:
+            archive = Path(folder, "agent.pyz")
+            with zipfile.ZipFile(archive, "w") as packed:
+                packed.writestr("__main__.py", "from agent.main import main\nmain()\n")
+                for source in sorted(Path(agent.__file__).parent.glob("*.py")):
+                    packed.writestr(zipfile.ZipInfo(f"agent/{source.name}"), source.read_bytes())
+            variables = {
+                "ibtestbed_agent_archive": str(archive),
+                "ibtestbed_workload_files": sorted(map(str, (paths.DATA / "workloads").glob("*.py"))),
+            }
+            self.play([{"import_playbook": str(PLAYBOOKS / "deploy.yml")}], variables, hosts)
+
+    def arm(self, trial: Trial) -> None:
+        plays = [
+            {
+                "import_playbook": str(PLAYBOOKS / "faults" / f"{fault.kind}.yml"),
+                "vars": {"ibtestbed_fault": f"{{{{ ibtestbed_faults[{number}] }}}}"},
+            }
+            for number, fault in enumerate(trial.faults)
+        ]
+        faults = [self._describe(fault_id(trial, number), fault) for number, fault in enumerate(trial.faults)]
+        self.play(plays, {"ibtestbed_faults": faults})
+
+    def recover(self) -> dict[str, str]:
+        """What the agent printed, on each host that had anything to undo."""
+        results = self.play([{"import_playbook": str(PLAYBOOKS / "recover.yml")}], {})
+        return {host: result["stdout"] for host, result in results if result.get("changed")}
+
+    def play(
+        self, plays: list[dict[str, Any]], variables: Mapping[str, object], hosts: Sequence[str] = ()
+    ) -> list[tuple[str, dict[str, Any]]]:
+        """Run a playbook to its end, and return each task's host and result."""
+        events: list[dict[str, Any]] = []
+        cancelled = threading.Event()
+        # ansible-runner would hand one call's variables on to the next if they shared a folder.
+        with tempfile.TemporaryDirectory(prefix="ibtestbed-", ignore_cleanup_errors=True) as name:
+            folder = Path(name)
+            (folder / "play.yml").write_text(yaml.safe_dump(plays))
+            (folder / "hosts.json").write_text(json.dumps(_as_data(self._lab.inventory())))
+            (folder / "vars.json").write_text(json.dumps(_as_data(variables)))
+            (folder / "ansible.cfg").touch()
+            # In a thread of its own, so that an interrupt here can end the playbook in good order.
+            with ThreadPoolExecutor(1) as pool:
+                running = pool.submit(
+                    ansible_runner.run,
+                    private_data_dir=name,
+                    playbook="play.yml",
+                    inventory=str(folder / "hosts.json"),
+                    cmdline="--extra-vars @vars.json",
+                    limit=",".join(hosts) or None,
+                    envvars=self._environment(folder),
+                    settings={"pexpect_timeout": 0.05},
+                    quiet=True,
+                    suppress_env_files=True,
+                    event_handler=events.append,
+                    cancel_callback=cancelled.is_set,
+                )
+                try:
+                    code = running.result().rc
+                finally:
+                    cancelled.set()
+        output = [event["stdout"].replace("\r\n", "\n") for event in events if event.get("stdout")]
+        with self._log.open("a", encoding="utf-8") as log:
+            log.writelines(f"{text}\n" for text in output)
+        if code:
+            raise LabError(f"Ansible failed: {_first_failure(events)} See {self._log}.")
+        return [
+            (e["event_data"]["host"], e["event_data"]["res"]) for e in events if e["event"] == "runner_on_ok"
+        ]
+
+    def _environment(self, folder: Path) -> dict[str, str]:
+        return {
+            "PATH": os.pathsep.join([str(Path(sys.executable).parent), paths.search_path()]),
+            "LC_ALL": "C.UTF-8",
+            "ANSIBLE_CONFIG": str(folder / "ansible.cfg"),
+            "ANSIBLE_HOME": str(folder / "home"),
+            "ANSIBLE_ROLES_PATH": str(paths.DATA / "roles"),
+            "ANSIBLE_CONNECTION_PLUGINS": str(self._lab.connection_plugin.parent),
+            "ANSIBLE_PIPELINING": "true",
+            "ANSIBLE_NOCOLOR": "true",
+            "ANSIBLE_FORKS": "3",
+        }
+
+    def _describe(self, name: str, fault: PlannedFault) -> dict[str, object]:
+        """What a fault's playbook knows as ``ibtestbed_fault``."""
+        sites = [
+            {
+                "id": f"{name}_s{number}",
+                "variant": variant,
+                "stage": site.stage,
+                "port": str(site.port),
+                "number": str(site.port.number),
+                "route": ",".join(map(str, site.route)),
+            }
+            for variant, each in enumerate(fault.variants)
+            for number, site in enumerate(each.sites)
+        ]
+        device = self._lab.topology.by_name[fault.host].device
+        return {
+            "id": name,
+            "host": fault.host,
+            "device": device,
+            "parameters": fault.parameters,
+            "sites": sites,
+        }
+
+
+def _first_failure(events: list[dict[str, Any]]) -> str:
+    for event in events:
+        if event["event"] in ("runner_on_failed", "runner_on_unreachable"):
+            data = event["event_data"]
+            why = data["res"].get("stderr") or data["res"].get("msg", "")
+            return f"{data['task']!r} on {data['host']}: {str(why).strip()[:400]}."
+    return next((event["stdout"][:400] for event in events if "ERROR" in event.get("stdout", "")), "")

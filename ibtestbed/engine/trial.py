@@ -1,0 +1,144 @@
+"""One trial, from the launch of its ranks until nothing of it is left."""
+
+import contextlib
+import queue
+import re
+from collections.abc import Callable
+
+from ibtestbed.campaign.plan import Trial
+from ibtestbed.engine import workload
+from ibtestbed.engine.collector import Collector
+from ibtestbed.engine.nodes import Fleet, Message, Node, now
+from ibtestbed.engine.schedule import Schedule
+from ibtestbed.errors import LabError
+from ibtestbed.labs.lab import Lab
+from ibtestbed.store.records import (
+    Ending,
+    Event,
+    PortSample,
+    RankExited,
+    StepFinished,
+    TrialEnded,
+    TrialStarted,
+)
+
+_START_LIMIT_S = 180.0  # A cold import of torch comes before the first trial's first step.
+_AFTER_FAILURE_S = 2.0  # For the other ranks to say what they saw.
+_CLEAN_UP_LIMIT_S = 30.0
+
+
+def _cpu_stall(node: Node) -> tuple[float, float] | None:
+    """When, and for how many seconds in all some task has waited for a core. Not every kernel counts it."""
+    with contextlib.suppress(LabError):
+        answer = node.run("cat", "/proc/pressure/cpu")
+        if total := re.search(r"^some .*total=(\d+)", answer.output):
+            return answer.t, int(total[1]) / 1e6
+    return None
+
+
+class TrialRun:
+    def __init__(
+        self,
+        trial: Trial,
+        lab: Lab,
+        fleet: Fleet,
+        observer: Node,
+        record: Callable[[Event | PortSample], None],
+        log: Callable[[int, str], None],
+    ) -> None:
+        self._trial = trial
+        self._lab = lab
+        self._fleet = fleet
+        self._record = record
+        self._log = log
+        self._collector = Collector(observer, lab.topology, record)
+        self._schedule = Schedule(trial, fleet, self._collector, record)
+        self._running: set[int] = set()
+        self._first_steps: list[float] = []
+        self._give_up_at = now() + max(_START_LIMIT_S, trial.job.hang_limit_s)
+        self._failed = False
+
+    @property
+    def may_have_left_faults(self) -> bool:
+        return bool(self._schedule.open)
+
+    def run(self) -> TrialEnded:
+        """An interrupt is recorded, and raised again once the trial is cleared away."""
+        ending: Ending = "interrupted"
+        reason = ""
+        first = self._fleet.nodes[self._trial.job.nodes[0]]
+        before = _cpu_stall(first)
+        self._record(
+            TrialStarted(t=now(), clocks={name: node.clock for name, node in self._fleet.nodes.items()})
+        )
+        try:
+            with self._collector.running():
+                try:
+                    ending = self._follow_job()
+                finally:
+                    self._clean_up()
+        except LabError as error:
+            ending, reason = "broken", str(error)
+        finally:
+            after = _cpu_stall(first)
+            pressure = (after[1] - before[1]) / (after[0] - before[0]) if before and after else None
+            ended = TrialEnded(t=now(), ending=ending, reason=reason, cpu_pressure=pressure)
+            self._record(ended)
+        return ended
+
+    def _follow_job(self) -> Ending:
+        for rank, name in enumerate(self._trial.job.nodes):
+            self._running.add(rank)
+            self._fleet.nodes[name].order("launch", **workload.launch_order(self._lab, self._trial, rank))
+        while self._running:
+            if not self._take_next() and now() > self._give_up_at:
+                return "finished" if self._failed else "hung"
+            self._schedule.send_due()
+        return "finished"
+
+    def _clean_up(self) -> None:
+        """End the ranks and the faults, and hear that they have ended."""
+        for node in self._fleet.nodes.values():
+            with contextlib.suppress(LabError):
+                node.order("stop")
+        deadline = now() + _CLEAN_UP_LIMIT_S
+        while self._running or self._schedule.is_awaited():
+            if not self._fleet.is_whole():
+                raise LabError("an agent was lost")
+            if now() > deadline:
+                raise LabError("the ranks or the faults did not end when they were told to")
+            self._take_next()
+
+    def _take_next(self) -> bool:
+        try:
+            message = self._fleet.inbox.get(timeout=0.05)
+        except queue.Empty:
+            return False
+        if message.body["event"] == "lost":
+            raise LabError(f"the agent on {message.host} was lost")
+        if message.body["event"] == "fault":
+            self._schedule.take(message)
+        elif message.body["trial"] == self._trial.id:
+            self._take_from_rank(message, message.body["rank"])
+        return True
+
+    def _take_from_rank(self, message: Message, rank: int) -> None:
+        if message.body["event"] == "exit":
+            self._running.discard(rank)
+            self._record(RankExited(t=message.t, rank=rank, code=message.body["code"]))
+            if message.body["code"] != 0 and not self._failed:
+                self._failed, self._give_up_at = True, now() + _AFTER_FAILURE_S
+        elif report := workload.parse_output(message.body["text"], rank, message.t):
+            self._record(report)
+            if isinstance(report, StepFinished):
+                self._take_step(report)
+        else:
+            self._log(rank, message.body["text"])
+
+    def _take_step(self, report: StepFinished) -> None:
+        if not self._failed:
+            self._give_up_at = report.t + self._trial.job.hang_limit_s
+        if report.step == 1:
+            self._first_steps.append(report.t)
+            if len(self._first_steps) == len(self._trial.job.nodes):
+                self._schedule.start(max(self._first_steps))

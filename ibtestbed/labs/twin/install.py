@@ -1,0 +1,36 @@
+"""Installs Debian packages without starting or enabling their services."""
+
+import os
+import subprocess
+from collections.abc import Sequence
+from pathlib import Path
+
+from ibtestbed.errors import LabError
+from ibtestbed.labs.twin import requirements
+from ibtestbed.paths import find_program
+
+_SERVERS = {"influxdb": "influxd"}
+_FOR_TESTS = {"chromium": "chromium", "victoria-metrics": "victoria-metrics"}
+
+
+def needed(for_tests: bool) -> list[str]:
+    requirements.require_linux()
+    others = _SERVERS | (_FOR_TESTS if for_tests else {})
+    return requirements.missing_packages() + [
+        package for package, program in others.items() if not find_program(program)
+    ]
+
+
+def install(packages: Sequence[str]) -> None:
+    names = " ".join(packages)
+    if not find_program("apt-get"):
+        raise LabError(
+            f"setup needs apt-get (Debian or Ubuntu). Install your system's equivalents of: {names}."
+        )
+    command = ["sh", str(Path(__file__).with_name("install.sh")), *packages]
+    if os.geteuid() != 0:
+        if not find_program("sudo"):
+            raise LabError(f"Installing needs root, and there is no sudo. As root, run: {' '.join(command)}")
+        command.insert(0, "sudo")
+    if subprocess.run(command, check=False).returncode:
+        raise LabError(f"Could not install {names}; the cause is printed above.")

@@ -1,0 +1,78 @@
+"""Lays the fabric out in tiers, and marks a fault's cables and the job's paths before and after it."""
+
+from dataclasses import dataclass
+
+from ibtestbed.analysis.exposure import LOOK_BACK_S, cables_on, job_paths
+from ibtestbed.analysis.timeline import FaultHistory, Timeline
+from ibtestbed.fabric.topology import Cable, Port, Topology
+
+WIDTH, TIER_HEIGHT = 440, 68
+
+
+@dataclass(frozen=True)
+class Line:
+    cable: Cable
+    routed: bool
+    hit: bool
+    megabits_per_s: float
+    width: float
+
+
+@dataclass(frozen=True)
+class FaultMap:
+    fault: FaultHistory
+    before: list[Line]
+    after: list[Line]
+    changes: list[tuple[str, str, str]]  # A pair of nodes, its path before, and its path after.
+
+
+def positions(topology: Topology) -> dict[str, tuple[float, float]]:
+    """Compute nodes at the bottom, and each other node as many tiers up as it is cables away."""
+    tiers = [list(topology.compute)]
+    placed = set(topology.compute)
+    while (
+        above := {topology.peer(port).node for name in tiers[-1] for port in topology.ports_of(name)} - placed
+    ):
+        tiers.append(sorted(above))
+        placed |= above
+    return {
+        name: (WIDTH * (column + 0.5) / len(tier), TIER_HEIGHT * (len(tiers) - 1 - level) + 16)
+        for level, tier in enumerate(tiers)
+        for column, name in enumerate(tier)
+    }
+
+
+def fault_map(timeline: Timeline, fault: FaultHistory, topology: Topology) -> FaultMap:
+    started_s, last_s = fault.phases_s["started"], fault.last_moment_s
+    before, after = job_paths(timeline, topology, started_s), job_paths(timeline, topology, last_s)
+    peak = max((traffic.rates().max(initial=0) for traffic in timeline.traffic.values()), default=0) or 1.0
+
+    def lines(routed: set[Cable], hit: tuple[Cable, ...], start_s: float, end_s: float) -> list[Line]:
+        rates = {cable: traffic.rate(start_s, end_s) for cable, traffic in timeline.traffic.items()}
+        return [
+            Line(
+                cable,
+                cable in routed,
+                cable in hit,
+                rates.get(cable, 0) * 8e-6,
+                1 + 4 * rates.get(cable, 0) / peak,
+            )
+            for cable in topology.cables
+        ]
+
+    # Counters are read at intervals, so the moments next to the injection and the undo are left out.
+    quarter_s = (last_s - started_s) / 4
+    return FaultMap(
+        fault,
+        lines(cables_on(before, topology), (), started_s - LOOK_BACK_S, started_s),
+        lines(cables_on(after, topology), fault.cables, started_s + quarter_s, last_s - quarter_s),
+        [
+            (" \N{RIGHTWARDS ARROW} ".join(pair), _show(before.get(pair)), _show(path))
+            for pair, path in after.items()
+            if path != before.get(pair)
+        ],
+    )
+
+
+def _show(path: list[Port] | None) -> str:
+    return ", ".join(map(str, path[1:])) if path else "no route"

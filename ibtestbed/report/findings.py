@@ -1,0 +1,131 @@
+"""What happened in each scenario, in plain sentences."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from statistics import median
+
+from ibtestbed.analysis.exposure import job_paths
+from ibtestbed.analysis.summary import Summary, TrialSummary
+from ibtestbed.analysis.timeline import Timeline
+from ibtestbed.campaign.plan import BASELINE, PlannedFault
+from ibtestbed.fabric.topology import Topology
+from ibtestbed.report.table import baseline_pairs, values
+from ibtestbed.units import show_seconds, show_share
+
+_WEIGHTS = {
+    "identical": "The final weights were the baseline's, bit for bit",
+    "within_tolerance": "The final weights were within tolerance of the baseline's, but not identical",
+    "diverged": "The final weights diverged from the baseline's",
+}
+
+
+@dataclass(frozen=True)
+class Finding:
+    scenario: str
+    setup: str
+    sentences: list[str]
+    warnings: list[str]
+
+
+def describe(fault: PlannedFault) -> str:
+    parameters = "".join(
+        f", {name} {value * 100:g}%" if name == "rate" else f", {name} {value:g}"
+        for name, value in fault.parameters.items()
+    )
+    return f"{fault.kind} on {fault.target}{parameters}, at {fault.at_s:g} s for {fault.duration_s:g} s"
+
+
+def findings(summary: Summary, timelines: dict[str, Timeline], topology: Topology) -> list[Finding]:
+    found = []
+    for scenario, trials in summary.by_scenario().items():
+        valid = [trial for trial in trials if trial.valid]
+        sentences = list(_outcomes(valid))
+        if scenario == BASELINE:
+            sentences += _baseline(valid)
+        elif valid:
+            sentences += _rerouting([timelines[trial.id] for trial in valid], topology)
+            sentences += _cost(summary, valid)
+        faults = timelines[trials[0].id].trial.faults
+        setup = "; ".join(map(describe, faults[:3])) + (
+            f"; and {len(faults) - 3} more" if len(faults) > 3 else ""
+        )
+        found.append(Finding(scenario, setup or "no fault", sentences, list(warnings(summary, trials))))
+    return found
+
+
+def warnings(summary: Summary, trials: list[TrialSummary]) -> Iterator[str]:
+    """What a reader must know before using these trials' numbers."""
+    for trial in trials:
+        if not trial.valid:
+            yield f"Trial {trial.id} is invalid and left out: {trial.invalid_reason}."
+            continue
+        for fault in trial.faults:
+            name = f"In {trial.id}, {fault.kind} on {fault.target}"
+            if not fault.verified:
+                yield f"{name} never fired: the job ended first."
+            elif not fault.exposed:
+                yield f"{name} hit no cable that carried the job's traffic."
+        for check in summary.expectations:
+            if check.trial == trial.id and not check.passed:
+                yield f"Expectation failed in {trial.id}: {check.text}."
+
+
+def _some(count: int, trials: int) -> str:
+    return (
+        ""
+        if trials == 1
+        else f" in all {trials} trials"
+        if count == trials
+        else f" in {count} of {trials} trials"
+    )
+
+
+def _outcomes(trials: list[TrialSummary]) -> Iterator[str]:
+    for outcome in dict.fromkeys(trial.outcome for trial in trials):
+        ended = [trial for trial in trials if trial.outcome == outcome]
+        after = "" if outcome == "completed" else f" after {median(values(ended, 'steps')):.0f} steps"
+        yield f"The job {outcome}{after}{_some(len(ended), len(trials))}."
+
+
+def _baseline(trials: list[TrialSummary]) -> Iterator[str]:
+    if accuracies := values(trials, "accuracy"):
+        step = show_seconds(median(values(trials, "latency_s.p50")))
+        yield f"It reached {show_share(median(accuracies))} held-out accuracy, and a step took {step}."
+
+
+def _rerouting(timelines: list[Timeline], topology: Topology) -> Iterator[str]:
+    rerouted = lost = 0
+    for timeline in timelines:
+        changed = []
+        for fault in timeline.faults:
+            if "effective" in fault.phases_s:
+                before = job_paths(timeline, topology, fault.phases_s["started"])
+                after = job_paths(timeline, topology, fault.last_moment_s)
+                changed += [path for pair, path in after.items() if path != before.get(pair)]
+        lost += None in changed
+        rerouted += bool(changed) and None not in changed
+    if rerouted:
+        yield f"The subnet manager routed around the fault{_some(rerouted, len(timelines))}."
+    if lost:
+        yield f"The fault left some of the job's nodes with no route between them{_some(lost, len(timelines))}."
+
+
+def _cost(summary: Summary, trials: list[TrialSummary]) -> Iterator[str]:
+    sentence = f"The longest stall was {show_seconds(median(values(trials, 'stall_s')))}"
+    if ratios := [own / base for own, base in baseline_pairs(summary, trials, "throughput_per_s") if base]:
+        sentence += f", and throughput was {median(ratios):.0%} of the baseline's"
+    yield sentence + ("." if len(trials) == 1 else " (medians).")
+    for status in dict.fromkeys(trial.recovery_status for trial in trials):
+        alike = [trial for trial in trials if trial.recovery_status == status]
+        some = _some(len(alike), len(trials))
+        if status == "recovered":
+            time = show_seconds(median(values(alike, "recovery_s")))
+            early = "" if any(values(alike, "recovery_after_revert_s")) else ", before the fault was undone"
+            yield f"It was back to full speed {time} after the injection{early}{some}."
+        elif status == "unaffected":
+            yield f"It kept its speed as the fault began{some}."
+        elif status == "censored":
+            yield f"It was not seen to recover{some}."
+    for integrity, sentence in _WEIGHTS.items():
+        if count := sum(trial.integrity == integrity for trial in trials):
+            yield f"{sentence}{_some(count, len(trials))}."

@@ -1,0 +1,56 @@
+"""The report: one file that needs no network."""
+
+from datetime import UTC, datetime
+
+import jinja2
+import numpy as np
+from plotly.offline import get_plotlyjs
+
+from ibtestbed import units
+from ibtestbed.analysis.summary import Summary
+from ibtestbed.analysis.timeline import Timeline
+from ibtestbed.report import charts, fabric_map, table
+from ibtestbed.report.findings import describe, findings
+from ibtestbed.store.records import RunInfo
+
+_MOST_MAPS = 4  # For each trial.
+
+
+def render(info: RunInfo, summary: Summary, timelines: list[Timeline]) -> str:
+    topology = info.plan.topology
+    by_id = {timeline.trial.id: timeline for timeline in timelines}
+    trials = []
+    for trial in summary.trials:
+        timeline = by_id[trial.id]
+        effective = [fault for fault in timeline.faults if "effective" in fault.phases_s]
+        broken = np.flatnonzero(~np.isfinite(timeline.losses))
+        trials.append(
+            {
+                "summary": trial,
+                "figure": charts.timeline_figure(timeline, by_id.get(trial.baseline_id)),
+                "maps": [fabric_map.fault_map(timeline, fault, topology) for fault in effective[:_MOST_MAPS]],
+                "maps_left_out": len(effective[_MOST_MAPS:]),
+                "first_nonfinite_step": int(broken[0]) + 2 if len(broken) else None,
+            }
+        )
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+    )
+    environment.filters |= {"seconds": units.show_seconds, "share": units.show_share, "describe": describe}
+    return environment.get_template("report.html").render(
+        info=info,
+        summary=summary,
+        started=f"{datetime.fromtimestamp(info.started, UTC):%Y-%m-%d %H:%M} UTC",
+        findings=findings(summary, by_id, topology),
+        headings=table.COLUMNS,
+        rows=table.rows(summary),
+        trials=trials,
+        topology=topology,
+        positions=fabric_map.positions(topology),
+        map_width=fabric_map.WIDTH,
+        colours={"job": charts.JOB, "hit": charts.HIT, "quiet": charts.QUIET},
+        plotly=get_plotlyjs(),
+    )

@@ -1,0 +1,37 @@
+"""The base of every part of a file that a user writes."""
+
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, model_validator
+
+from ibtestbed.errors import unknown
+
+Location = tuple[str | int, ...]
+
+
+class MistakeError(ValueError):
+    """A mistake at a place below the part that is being checked."""
+
+    def __init__(self, message: str, *location: str | int) -> None:
+        super().__init__(message)
+        self.location: Location = location
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(frozen=True, str_strip_whitespace=True, allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown_keys(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        for key, value in data.items():
+            if key not in cls.model_fields:
+                hint = " (a colon needs a space after it)" if ":" in key else ""
+                if key[:1].isdigit() and value is None:
+                    hint = " (write decimals with a point)"
+                raise MistakeError(unknown("key", key, cls.model_fields) + hint, key)
+            if isinstance(value, dict) and "sweep" in value:
+                raise MistakeError("'sweep' is not supported; write one scenario for each value", key)
+        # A key with nothing after it is as if it were left out.
+        return {key: value for key, value in data.items() if value is not None}

@@ -1,0 +1,8 @@
+---
+- name: Deploy the agent and the workloads
+  hosts: all
+  gather_facts: false
+  roles:
+    - ibtestbed_agent
+    - role: ibtestbed_workload
+      when: inventory_hostname in groups.compute

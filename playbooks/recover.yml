@@ -1,0 +1,9 @@
+---
+- name: Undo whatever is still injected
+  hosts: all
+  gather_facts: false
+  tasks:
+    - name: Run the undo journal
+      ansible.builtin.include_role:
+        name: ibtestbed_agent
+        tasks_from: recover
