@@ -35,9 +35,7 @@ def parse_seconds(value: object) -> float:
         raise ValueError(f"'{value}' has no unit; did you mean '{number}s'?")
     if unit and unit not in _SECONDS:
         # By spelling alone, "sec" and "m" would be taken for "ms".
-        meant = next(
-            (known for known in ("ms", "us", "s", "h", "min") if unit.lower().startswith(known)), None
-        )
+        meant = next((known for known in ("ms", "us", "s", "h", "min") if unit.lower().startswith(known)), None)
         meant = meant or {"m": "min", "µs": "us"}.get(unit)
         raise ValueError(f"in '{value}': {unknown('unit', unit, _SECONDS, meant)}")
     seconds = float(number * Decimal(_SECONDS[unit or "s"]))
@@ -55,9 +53,7 @@ def parse_share(value: object) -> float:
     if unit not in ("", "%"):
         raise ValueError(f"in '{value}': {unknown('unit', unit, ['%'])}")
     if not unit and number >= 1:
-        raise ValueError(
-            f"'{value}' could be a fraction or a percentage; did you mean '{min(number, Decimal(100))}%'?"
-        )
+        raise ValueError(f"'{value}' could be a fraction or a percentage; did you mean '{min(number, Decimal(100))}%'?")
     if number > 100:
         raise ValueError(f"'{value}' is more than the whole; the nearest valid value is 100%")
     return float(number / 100 if unit else number)

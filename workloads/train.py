@@ -32,9 +32,7 @@ def report(**values: object) -> None:
 def load_data() -> list[Tensor]:
     """Training images, held-out images, and their labels. The split is the same for every seed."""
     images, labels = load_digits(return_X_y=True)
-    parts = train_test_split(
-        (images / 16).astype("float32"), labels, test_size=0.2, stratify=labels, random_state=0
-    )
+    parts = train_test_split((images / 16).astype("float32"), labels, test_size=0.2, stratify=labels, random_state=0)
     return [torch.from_numpy(part) for part in parts]
 
 
@@ -58,7 +56,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=600)
     parser.add_argument("--batch-size", type=int, default=32, help="for each rank")
-    parser.add_argument("--learning-rate", type=float, default=0.05)
+    parser.add_argument("--learning-rate", type=float, default=0.1)
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--timeout", type=float, default=30, help="seconds to wait for a collective")
     options = parser.parse_args()
@@ -73,7 +71,7 @@ def main() -> None:
     report(backend=dist.get_backend(), interface=os.environ.get("GLOO_SOCKET_IFNAME", ""))
 
     torch.manual_seed(options.seed)
-    model = nn.Sequential(nn.Linear(64, 160), nn.ReLU(), nn.Linear(160, 160), nn.ReLU(), nn.Linear(160, 10))
+    model = nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 128), nn.ReLU(), nn.Linear(128, 10))
     parallel = nn.parallel.DistributedDataParallel(model, process_group=group)
     optimizer = torch.optim.SGD(parallel.parameters(), lr=options.learning_rate, momentum=0.9)
     order = torch.Generator().manual_seed(options.seed)

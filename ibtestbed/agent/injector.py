@@ -13,9 +13,7 @@ _PREPARE_S = 0.2
 _CONFIRM_S = 3.0
 
 
-def fire(
-    session: Session, fault: str, variant: int, at: float, duration_s: float, cancelled: threading.Event
-) -> None:
+def fire(session: Session, fault: str, variant: int, at: float, duration_s: float, cancelled: threading.Event) -> None:
     if cancelled.wait(max(0.0, at - _PREPARE_S - time.monotonic())):
         session.emit("fault", fault=fault, phase="skipped")
         return
@@ -42,9 +40,7 @@ def fire(
             (session.folder.undo / f"{fault}.json").unlink(missing_ok=True)
             session.emit("fault", fault=fault, phase="skipped")
             return
-        session.emit(
-            "fault", fault=fault, phase="started", mechanism=armed["mechanism"], emulated=armed["emulated"]
-        )
+        session.emit("fault", fault=fault, phase="started", mechanism=armed["mechanism"], emulated=armed["emulated"])
         try:
             _inject(session, fault, own)
         except steps.StepError as error:

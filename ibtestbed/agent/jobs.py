@@ -60,9 +60,7 @@ class Rank:
         server.hold()
         self._link = server.connect()
         program = session.folder.root / "workloads" / order["program"]
-        request = json.dumps(
-            {"argv": [str(program), *order["arguments"]], "env": {**os.environ, **order["env"]}}
-        )
+        request = json.dumps({"argv": [str(program), *order["arguments"]], "env": {**os.environ, **order["env"]}})
         out, out_end = os.pipe()
         errors, errors_end = os.pipe()
         handles = [
@@ -74,9 +72,7 @@ class Rank:
         self._link.sendall(request.encode() + b"\n")
         for handle in handles:
             os.close(handle)
-        self._readers = [
-            threading.Thread(target=self._spool, args=(pipe,), daemon=True) for pipe in (out, errors)
-        ]
+        self._readers = [threading.Thread(target=self._spool, args=(pipe,), daemon=True) for pipe in (out, errors)]
         for thread in [*self._readers, threading.Thread(target=self._await_exit, daemon=True)]:
             thread.start()
 

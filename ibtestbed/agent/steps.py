@@ -35,10 +35,7 @@ def run(argv: list[str]) -> tuple[int, str]:
 
 def stages(steps: list[Step]) -> list[list[Step]]:
     """In the order for reverting."""
-    return [
-        [step for step in steps if step["stage"] == stage]
-        for stage in sorted({step["stage"] for step in steps})
-    ]
+    return [[step for step in steps if step["stage"] == stage] for stage in sorted({step["stage"] for step in steps})]
 
 
 def confirm(step: Step, state: str, patience_s: float) -> str:

@@ -1,5 +1,6 @@
 """Where a job's traffic went, and whether a fault met it."""
 
+from collections.abc import Iterable
 from itertools import permutations
 
 from ibtestbed.analysis.timeline import FaultHistory, Timeline
@@ -18,28 +19,31 @@ def job_paths(timeline: Timeline, topology: Topology, at_s: float) -> Paths:
     routing = timeline.routing_at(at_s)
     if routing is None:
         return {}
-    return {
-        (source, to): trace(topology, routing.tables, Port(source, 1), routing.lids.get(to, 0))
-        for source, to in permutations(timeline.trial.job.nodes, 2)
-    }
+
+    def path(source: str, to: str) -> list[Port] | None:
+        return trace(topology, routing.tables, Port(source, 1), routing.lids.get(to, 0))
+
+    # A node that its own switch has no route to is off the fabric, and cannot send either.
+    pairs = permutations(timeline.trial.job.nodes, 2)
+    return {(source, to): path(source, source) and path(source, to) for source, to in pairs}
 
 
-def cables_on(paths: Paths, topology: Topology) -> set[Cable]:
-    return {topology.cable_at[port] for path in paths.values() for port in path or ()}
+def cables_on(paths: Iterable[list[Port] | None], topology: Topology) -> set[Cable]:
+    return {topology.cable_at[port] for path in paths for port in path or ()}
 
 
 def is_exposed(timeline: Timeline, topology: Topology, fault: FaultHistory) -> bool:
-    """Whether a cable of the fault lay on one of the job's paths and carried its traffic, just before or during."""
+    """Whether a cable of the fault carried the job's data or its acknowledgements, just before or during."""
     if "effective" not in fault.phases_s:
         return False
-    started_s = fault.phases_s["started"]
-    end_s = fault.phases_s.get("reverted", timeline.progress.end_s)
-    routed: set[Cable] = set()
-    for at_s in [started_s, *(at_s for at_s, _ in timeline.routings if started_s < at_s <= end_s)]:
-        routed |= cables_on(job_paths(timeline, topology, at_s), topology)
-    spans = [(started_s - LOOK_BACK_S, started_s), (started_s, end_s)]
-    peaks = {cable: max(traffic.rate(*span) for span in spans) for cable, traffic in timeline.traffic.items()}
-    busiest = max(
-        (float(traffic.rates().max(initial=0)) for traffic in timeline.traffic.values()), default=0.0
-    )
-    return any(peaks.get(cable, 0.0) > _LEAST_SHARE * busiest for cable in routed.intersection(fault.cables))
+    started_s, last_s = fault.phases_s["started"], fault.last_moment_s
+    least = _LEAST_SHARE * timeline.peak_rate
+    for start_s, end_s in [(started_s - LOOK_BACK_S, started_s), (started_s, last_s)]:
+        busy = {cable for cable, traffic in timeline.traffic.items() if traffic.rate(start_s, end_s) > least}
+        paths = job_paths(timeline, topology, end_s)
+        for (source, to), path in paths.items():
+            # Acknowledgements are too small to tell from management packets, so the way back is taken to carry them.
+            both_ways = cables_on([path, paths[to, source]], topology)
+            if path and cables_on([path], topology) <= busy and not both_ways.isdisjoint(fault.cables):
+                return True
+    return False

@@ -15,9 +15,7 @@ from ibtestbed.store.records import RunInfo
 
 
 def summarise(info: RunInfo, timelines: list[Timeline]) -> Summary:
-    baselines = {
-        each.trial.id: each for each in timelines if each.trial.is_baseline and each.progress.completed
-    }
+    baselines = {each.trial.id: each for each in timelines if each.trial.is_baseline and each.progress.completed}
     trials = {
         each.trial.id: summarise_trial(each, baselines.get(each.trial.baseline_id), info.plan.topology)
         for each in timelines
@@ -62,9 +60,7 @@ def summarise_trial(timeline: Timeline, baseline: Timeline | None, topology: Top
     ]
     times = own.step_times_s
     invalid_reason = _invalid_reason(timeline)
-    connection = (
-        timeline.connection.model_dump(include={"backend", "interface"}) if timeline.connection else {}
-    )
+    connection = timeline.connection.model_dump(include={"backend", "interface"}) if timeline.connection else {}
     return TrialSummary(
         id=trial.id,
         scenario=trial.scenario,
@@ -99,9 +95,7 @@ def _invalid_reason(timeline: Timeline) -> str | None:
         return f"the testbed failed: {timeline.ended.reason}"
     for fault in timeline.faults:
         if fault.phases_s.keys() - {"skipped"} and not _is_verified(fault):
-            return (
-                f"{fault.plan.kind} on {fault.plan.target} was not verified: {fault.detail or 'no read-back'}"
-            )
+            return f"{fault.plan.kind} on {fault.plan.target} was not verified: {fault.detail or 'no read-back'}"
     if timeline.faults and not any(map(_is_verified, timeline.faults)):
         return "the job ended before any fault was due; give it more steps, or the fault an earlier `at`"
     return None

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise
 from typing import TypeVar
 
@@ -50,9 +51,7 @@ class Traffic:
 
     def rates(self) -> Floats:
         """Up to each reading but the first. Two readings that are close together would give a false peak."""
-        return np.array(
-            [self.rate(min(start, end - _LEAST_SPAN_S), end) for start, end in pairwise(self.at_s)]
-        )
+        return np.array([self.rate(min(start, end - _LEAST_SPAN_S), end) for start, end in pairwise(self.at_s)])
 
 
 @dataclass(frozen=True)
@@ -71,6 +70,11 @@ class Timeline:
     traffic: dict[Cable, Traffic]
     routings: list[tuple[float, records.Routing]]
 
+    @cached_property
+    def peak_rate(self) -> float:
+        """Of the busiest cable, in bytes a second."""
+        return max((float(traffic.rates().max(initial=0)) for traffic in self.traffic.values()), default=0.0)
+
     def routing_at(self, at_s: float) -> records.Routing | None:
         """As last read before that moment."""
         return next((routing for read_s, routing in reversed(self.routings) if read_s <= at_s), None)
@@ -86,9 +90,7 @@ def build_timeline(record: TrialRecord, topology: Topology) -> Timeline:
         by_step[report.step].append(report)
     # A step is finished when its slowest rank is.
     steps = [ranks for _, ranks in sorted(by_step.items()) if len(ranks) == len(job.nodes)]
-    finished = np.maximum.accumulate(
-        [max(rank.t for rank in ranks) for ranks in steps] or [record.events[0].t]
-    )
+    finished = np.maximum.accumulate([max(rank.t for rank in ranks) for ranks in steps] or [record.events[0].t])
     origin = float(finished[0])
 
     ended = next(iter(every(records.TrialEnded)), None)
@@ -113,9 +115,7 @@ def build_timeline(record: TrialRecord, topology: Topology) -> Timeline:
         connection=next(iter(every(records.RankConnected)), None),
         weights=sorted(every(records.Weights), key=lambda weights: weights.rank),
         faults=[
-            _history(
-                fault, plans.get(number), [change for change in changes if change.fault == number], origin
-            )
+            _history(fault, plans.get(number), [change for change in changes if change.fault == number], origin)
             for number, fault in enumerate(record.trial.faults)
         ],
         traffic=_traffic(record.samples, topology, origin),
@@ -149,13 +149,8 @@ def _traffic(samples: list[records.PortSample], topology: Topology, origin: floa
     traffic = {}
     for cable, series in readings.items():
         gains = [
-            sum(
-                increase(before.counters[way], after.counters[way])
-                for way in ("port_xmit_data", "port_rcv_data")
-            )
+            sum(increase(before.counters[way], after.counters[way]) for way in ("port_xmit_data", "port_rcv_data"))
             for before, after in zip([series[0], *series], series, strict=False)
         ]
-        traffic[cable] = Traffic(
-            np.array([sample.t - origin for sample in series]), np.cumsum(gains, dtype=float)
-        )
+        traffic[cable] = Traffic(np.array([sample.t - origin for sample in series]), np.cumsum(gains, dtype=float))
     return traffic

@@ -52,9 +52,7 @@ def read_document(content: bytes, source: str) -> Document:
     if not roots:
         raise InputError(f"{source} is empty. `ibtestbed init DIR` writes a campaign to start from.")
     if len(roots) > 1:
-        raise InputError(
-            document.say(roots[1].start_mark.line + 1, "a second document; a file holds one campaign")
-        )
+        raise InputError(document.say(roots[1].start_mark.line + 1, "a second document; a file holds one campaign"))
     document.lines[()] = roots[0].start_mark.line + 1
     document.data = _Builder(document).build(roots[0], ())
     return document
@@ -85,9 +83,7 @@ class _Builder:
         if isinstance(node, yaml.MappingNode):
             return self._mapping(node, location, depth)
         if isinstance(node, yaml.SequenceNode):
-            self._document.lines |= {
-                (*location, n): item.start_mark.line + 1 for n, item in enumerate(node.value)
-            }
+            self._document.lines |= {(*location, n): item.start_mark.line + 1 for n, item in enumerate(node.value)}
             return [self.build(item, (*location, n), depth + 1) for n, item in enumerate(node.value)]
         return None if _is_null(node) else node.value
 
@@ -107,9 +103,7 @@ class _Builder:
             if "\N{NO-BREAK SPACE}" in key.value:
                 raise self._error(key, f"{key.value!r} holds a no-break space; type plain spaces")
             if key.value in first_lines:
-                raise self._error(
-                    key, f"repeated key {key.value!r}; it is also on line {first_lines[key.value]}"
-                )
+                raise self._error(key, f"repeated key {key.value!r}; it is also on line {first_lines[key.value]}")
             first_lines[key.value] = self._document.lines[*location, key.value] = key.start_mark.line + 1
             if key.tag != "tag:yaml.org,2002:merge":
                 mapping[key.value] = self.build(value, (*location, key.value), depth + 1)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from decimal import Decimal
 from typing import Literal
 
 from pydantic import model_validator
@@ -41,7 +42,7 @@ def _seconds(text: str) -> float:
 
 
 def _share(text: str) -> float:
-    return 1.0 if units.split(text, "95%, 0.95 or 0.9x") == (1, "") else units.parse_share(text)
+    return 1.0 if units.split(text, "95%, 0.95 or 0.9x") == (Decimal(1), "") else units.parse_share(text)
 
 
 def _number(text: str) -> float:
@@ -65,9 +66,7 @@ def _bounds(location: tuple[str, ...], bound: Bound) -> Iterator[Expectation]:
                 value = _number(text.removesuffix("x")) if text.endswith("x") else parse(text)
             except ValueError as error:
                 raise MistakeError(str(error), *location, test) from None
-            yield Expectation(
-                ".".join(location), "min" if test == "min" else "max", value, text.endswith("x")
-            )
+            yield Expectation(".".join(location), "min" if test == "min" else "max", value, text.endswith("x"))
 
 
 class Expect(Section):

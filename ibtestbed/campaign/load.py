@@ -18,9 +18,7 @@ from ibtestbed.schema import Location, MistakeError
 _MOST_MISTAKES = 20
 
 
-def load(
-    content: bytes, source: str, capabilities: Collection[str], only: Sequence[str] = ()
-) -> tuple[Campaign, Plan]:
+def load(content: bytes, source: str, capabilities: Collection[str], only: Sequence[str] = ()) -> tuple[Campaign, Plan]:
     document = read_document(content, source)
     try:
         campaign = Campaign.model_validate(document.data)

@@ -15,14 +15,10 @@ from ibtestbed.units import Seconds
 
 def _fault_of_its_kind(data: Any) -> Any:
     if not isinstance(data, dict):
-        raise ValueError(
-            "a fault is a mapping, such as {kind: link_down, target: node1, at: 2s, duration: 3s}"
-        )
+        raise ValueError("a fault is a mapping, such as {kind: link_down, target: node1, at: 2s, duration: 3s}")
     kind = data.get("kind")
     if not isinstance(kind, str):
-        if misspelt := [
-            key for key in data if all(key not in known.model_fields for known in KINDS.values())
-        ]:
+        if misspelt := [key for key in data if all(key not in known.model_fields for known in KINDS.values())]:
             raise MistakeError(unknown("key", misspelt[0], Fault.model_fields), misspelt[0])
         raise ValueError(f"a fault needs one 'kind': {', '.join(KINDS)}")
     if kind not in KINDS:
@@ -57,7 +53,7 @@ class Workload(Section):
     nodes: Annotated[tuple[str, ...], Field(min_length=2)] | None = None  # Every compute node.
     steps: Annotated[int, Field(ge=2, le=1_000_000)] = 600
     batch_size: Annotated[int, Field(ge=1, le=4096)] = 32  # For each rank.
-    learning_rate: Annotated[float, Field(gt=0)] = 0.05
+    learning_rate: Annotated[float, Field(gt=0)] = 0.1
     hang_limit: Limit | None = None  # The transport's timeout and ten seconds.
 
 

@@ -21,9 +21,7 @@ _HANG_GRACE_S = 10.0
 _Part = TypeVar("_Part", Workload, Transport)
 
 
-def make_plan(
-    campaign: Campaign, topology: Topology, capabilities: Collection[str], only: Sequence[str]
-) -> Plan:
+def make_plan(campaign: Campaign, topology: Topology, capabilities: Collection[str], only: Sequence[str]) -> Plan:
     """Each repeat runs every scenario, each after its own baseline, so that drift touches all alike."""
     _check_names(campaign)
     _check_nodes(campaign.workload, topology, ("workload",))
@@ -46,13 +44,9 @@ def make_plan(
 
     trials: list[Trial] = []
 
-    def add(
-        name: str, repeat: int, job: Job, faults: tuple[PlannedFault, ...], baseline_id: str | None
-    ) -> str:
+    def add(name: str, repeat: int, job: Job, faults: tuple[PlannedFault, ...], baseline_id: str | None) -> str:
         if len(trials) == MAX_TRIALS:
-            raise MistakeError(
-                f"the campaign has more than {MAX_TRIALS:,} trials; lower 'repeats'", "repeats"
-            )
+            raise MistakeError(f"the campaign has more than {MAX_TRIALS:,} trials; lower 'repeats'", "repeats")
         slug = re.sub(r"[^a-z0-9]+", "-", name.lower())[:40].strip("-") or "scenario"
         trial_id = f"{len(trials) + 1:03d}-{slug}-r{repeat}"
         seed = campaign.seed + repeat - 1
@@ -67,9 +61,7 @@ def make_plan(
                 baselines[job] = add(BASELINE, repeat, job, (), None)
             if faults:
                 add(name, repeat, job, faults, baselines[job])
-    expectations = {
-        s.name: s.expect.expectations() for s in campaign.scenarios if s.expect and s.name in chosen
-    }
+    expectations = {s.name: s.expect.expectations() for s in campaign.scenarios if s.expect and s.name in chosen}
     return Plan(campaign.name, topology, tuple(trials), expectations)
 
 
@@ -139,9 +131,7 @@ def _overlap(one: Fault, other: Fault) -> bool:
     return one.at < other.at + other.duration + _MARGIN_S and other.at < one.at + one.duration + _MARGIN_S
 
 
-def _place(
-    fault: Fault, options: list[tuple[Cable, ...]], also_cut: set[Cable], topology: Topology
-) -> PlannedFault:
+def _place(fault: Fault, options: list[tuple[Cable, ...]], also_cut: set[Cable], topology: Topology) -> PlannedFault:
     """Find a host that can inject the fault and undo it, whatever else is down at the time."""
     if fault.cuts and (shared := [cable for cables in options for cable in cables if cable in also_cut]):
         raise ValueError(
@@ -151,12 +141,8 @@ def _place(
     for host in (*topology.subnet_managers, *topology.compute):
         sites = [fault.sites(topology, host, cables, also_cut) for cables in options]
         if all(sites):
-            variants = tuple(
-                Variant(cables, tuple(each or ())) for cables, each in zip(options, sites, strict=True)
-            )
-            return PlannedFault(
-                fault.kind, fault.target, fault.at, fault.duration, fault.parameters(), host, variants
-            )
+            variants = tuple(Variant(cables, tuple(each or ())) for cables, each in zip(options, sites, strict=True))
+            return PlannedFault(fault.kind, fault.target, fault.at, fault.duration, fault.parameters(), host, variants)
     raise ValueError(
         f"no host could reach {fault.target!r} to undo this fault while the overlapping cuts are in place; "
         "keep them apart in time, or name single cables"

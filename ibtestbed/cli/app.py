@@ -12,9 +12,7 @@ from ibtestbed.cli import campaigns, lab
 from ibtestbed.cli.output import errors, out
 from ibtestbed.errors import IbtestbedError, LabError
 
-app = typer.Typer(
-    no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
-)
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in (lab.setup, campaigns.init, campaigns.validate, campaigns.run, campaigns.report, lab.recover):
     app.command()(command)
 app.add_typer(lab.app, name="lab")
@@ -29,9 +27,7 @@ def root(version: Annotated[bool, typer.Option("--version", help="Print the vers
 
 
 def main() -> None:
-    signal.signal(
-        signal.SIGINT, signal.default_int_handler
-    )  # A shell's background job starts with it ignored.
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job starts with it ignored.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         app(prog_name="ibtestbed")

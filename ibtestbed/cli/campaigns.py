@@ -62,12 +62,8 @@ def validate(campaign: CampaignArgument, lab: LabOption = LabKind.TWIN) -> None:
 
 def run(
     campaign: CampaignArgument,
-    folder: Annotated[
-        Path | None, typer.Option("--out", help="The run folder. [default: runs/DATE-TIME]")
-    ] = None,
-    only: Annotated[
-        list[str] | None, typer.Option(help="Run this scenario and its baseline. Repeatable.")
-    ] = None,
+    folder: Annotated[Path | None, typer.Option("--out", help="The run folder. [default: runs/DATE-TIME]")] = None,
+    only: Annotated[list[str] | None, typer.Option(help="Run this scenario and its baseline. Repeatable.")] = None,
     lab: LabOption = LabKind.TWIN,
 ) -> None:
     """Run a campaign, on the lab that is up or else on a throwaway twin."""

@@ -86,9 +86,7 @@ def status() -> None:
     out.print(f"Lab: {lab.name}, up, with topology {topology.name}")
     out.print(f"Compute: {', '.join(topology.compute)}")
     out.print(f"Switches: {', '.join(switch.name for switch in topology.switches)}")
-    out.print(
-        f"Subnet managers: {', '.join(f'{name} {role}' for name, role in state.subnet_managers.items())}"
-    )
+    out.print(f"Subnet managers: {', '.join(f'{name} {role}' for name, role in state.subnet_managers.items())}")
     out.print(f"Cables: {len(topology.cables) - len(state.cables_down)} of {len(topology.cables)} Active")
     for problem in [*(f"{cable} is {ends}" for cable, ends in state.cables_down.items()), *state.losses]:
         out.print(f"  {problem}")

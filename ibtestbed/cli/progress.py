@@ -67,7 +67,5 @@ class Progress:
     def _time_left(self, done: int) -> str:
         if self._first_step_at is None or done < _STEPS_TO_ESTIMATE:
             return ""
-        minutes, seconds = divmod(
-            round((time.monotonic() - self._first_step_at) * (self._total - done) / done), 60
-        )
+        minutes, seconds = divmod(round((time.monotonic() - self._first_step_at) * (self._total - done) / done), 60)
         return f"about {minutes} min {seconds} s left" if minutes else f"about {seconds} s left"

@@ -29,9 +29,7 @@ def show(folder: RunFolder) -> Summary:
     for heading in _COLUMNS.values():
         grid.add_column(heading, justify="right", overflow="fold")
     for row in table.rows(summary):
-        grid.add_row(
-            row.scenario, row.outcome, row.integrity, *(row.cells[column].value for column in _COLUMNS)
-        )
+        grid.add_row(row.scenario, row.outcome, row.integrity, *(row.cells[column].value for column in _COLUMNS))
     out.print(grid, soft_wrap=False)
     for warning in findings.warnings(summary, summary.trials):
         warn(warning)
@@ -47,7 +45,5 @@ def exit_code(summary: Summary) -> int:
         if not valid:
             raise LabError(f"The scenario {scenario!r} has no valid repeat.")
         if scenario == BASELINE and (dead := [trial.id for trial in valid if trial.outcome != "completed"]):
-            raise LabError(
-                f"The job did not complete even with no fault. See trials/{dead[0]}/logs in the run folder."
-            )
+            raise LabError(f"The job did not complete even with no fault. See trials/{dead[0]}/logs in the run folder.")
     return 0 if all(check.passed for check in summary.expectations) else 1

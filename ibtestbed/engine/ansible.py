@@ -108,9 +108,7 @@ class Ansible:
             log.writelines(f"{text}\n" for text in output)
         if code:
             raise LabError(f"Ansible failed: {_first_failure(events)} See {self._log}.")
-        return [
-            (e["event_data"]["host"], e["event_data"]["res"]) for e in events if e["event"] == "runner_on_ok"
-        ]
+        return [(e["event_data"]["host"], e["event_data"]["res"]) for e in events if e["event"] == "runner_on_ok"]
 
     def _environment(self, folder: Path) -> dict[str, str]:
         return {

@@ -25,40 +25,28 @@ _Probe = tuple[Port, bool]
 def read_links(node: Node, topology: Topology) -> dict[Port, readings.Link]:
     """The ports that can be reached from the node."""
     links = readings.parse_links(node.run("iblinkinfo", "-l").output)
-    keys = {
-        port: (topology.by_name[port.node].port_guid(port.number), port.number) for port in topology.cable_at
-    }
+    keys = {port: (topology.by_name[port.node].port_guid(port.number), port.number) for port in topology.cable_at}
     return {port: links[key] for port, key in keys.items() if key in links}
 
 
 def active_cables(node: Node, topology: Topology) -> set[Cable]:
     links = read_links(node, topology)
-    return {
-        cable
-        for cable in topology.cables
-        if all(end in links and links[end].state == "Active" for end in cable)
-    }
+    return {cable for cable in topology.cables if all(end in links and links[end].state == "Active" for end in cable)}
 
 
 class Collector:
     """Switch traffic and routing twice a second; errors and the adapters every two seconds."""
 
-    def __init__(
-        self, node: Node, topology: Topology, record: Callable[[PortSample | Routing], None]
-    ) -> None:
+    def __init__(self, node: Node, topology: Topology, record: Callable[[PortSample | Routing], None]) -> None:
         self._node = node
         self._topology = topology
         self._record = record
         switches = [Port(switch.name, 0) for switch in topology.switches]
         adapters = [port for adapter in topology.adapters for port in topology.ports_of(adapter.name)]
         self._fast: list[_Probe] = [(port, True) for port in switches]
-        self._slow: list[_Probe] = [(port, False) for port in (*switches, *adapters)] + [
-            (p, True) for p in adapters
-        ]
+        self._slow: list[_Probe] = [(port, False) for port in (*switches, *adapters)] + [(p, True) for p in adapters]
         self._routing: tuple[dict[str, int], dict[str, dict[int, int]]] = ({}, {})
-        self._bytes: dict[Port, deque[int]] = {
-            port: deque(maxlen=_BUSY_SAMPLES) for port in topology.cable_at
-        }
+        self._bytes: dict[Port, deque[int]] = {port: deque(maxlen=_BUSY_SAMPLES) for port in topology.cable_at}
         self._guard = threading.Lock()
 
     @contextlib.contextmanager
@@ -87,10 +75,7 @@ class Collector:
     def busiest(self, cables: Sequence[Cable]) -> Cable:
         """Over the last second or so. Near ties go to the first, so that repeats choose alike."""
         with self._guard:
-            loads = [
-                sum(itertools.starmap(readings.increase, itertools.pairwise(self._bytes[c.a])))
-                for c in cables
-            ]
+            loads = [sum(itertools.starmap(readings.increase, itertools.pairwise(self._bytes[c.a]))) for c in cables]
         return next(cable for cable, load in zip(cables, loads, strict=True) if load >= _TIE * max(loads))
 
     def _sweep(self, probes: list[_Probe]) -> None:
@@ -111,28 +96,20 @@ class Collector:
                         self._bytes[port].append(counters["port_xmit_data"] + counters["port_rcv_data"])
                 else:
                     # These are 32 bits wide here, and stick at their maximum.
-                    counters = {
-                        name: value for name, value in counters.items() if name not in readings.DATA_COUNTERS
-                    }
+                    counters = {name: value for name, value in counters.items() if name not in readings.DATA_COUNTERS}
                 link = links[port]
                 self._record(
-                    PortSample(
-                        t=answer.t, port=port, state=link.state, rate_gbps=link.rate_gbps, counters=counters
-                    )
+                    PortSample(t=answer.t, port=port, state=link.state, rate_gbps=link.rate_gbps, counters=counters)
                 )
 
     def _read_routing(self, links: dict[Port, readings.Link]) -> None:
         answer = self._node.run("dump_fts", "-n")
         known = self._topology.by_guid
         tables = {
-            known[guid].name: table
-            for guid, table in readings.parse_tables(answer.output).items()
-            if guid in known
+            known[guid].name: table for guid, table in readings.parse_tables(answer.output).items() if guid in known
         }
         # What cannot be reached just now is taken to be as it was last seen.
-        lids = {
-            a.name: links[Port(a.name, 1)].lid for a in self._topology.adapters if Port(a.name, 1) in links
-        }
+        lids = {a.name: links[Port(a.name, 1)].lid for a in self._topology.adapters if Port(a.name, 1) in links}
         routing = self._routing[0] | lids, self._routing[1] | tables
         if routing != self._routing:
             self._routing = routing

@@ -41,9 +41,7 @@ def sole_run() -> Iterator[None]:
     """Two runs on one lab would measure each other's faults."""
     lock = Slot(paths.home() / "run").take()
     if lock is None:
-        raise LabError(
-            f"Another run is using {paths.home()}. Wait for it, or set IBTESTBED_HOME to another folder."
-        )
+        raise LabError(f"Another run is using {paths.home()}. Wait for it, or set IBTESTBED_HOME to another folder.")
     with lock:
         yield
 
@@ -73,9 +71,7 @@ class Run:
         self._watcher = watcher
         self._ansible = Ansible(lab, folder.logs / "ansible.log")
         self._observer = (*lab.topology.subnet_managers, *lab.topology.compute)[0]
-        used = [
-            host for trial in info.plan.trials for host in (*trial.job.nodes, *(f.host for f in trial.faults))
-        ]
+        used = [host for trial in info.plan.trials for host in (*trial.job.nodes, *(f.host for f in trial.faults))]
         self._hosts = sorted({self._observer, *used})
         self._healthy: set[Cable] | None = None
 
@@ -111,9 +107,7 @@ class Run:
         healthy = self._healthy
         if not wait_until(lambda: healthy <= active_cables(observer, topology), _SETTLE_LIMIT_S, 0.2):
             down = healthy - active_cables(observer, topology)
-            raise LabError(
-                f"These cables did not become Active again: {_list(down)}. Is a subnet manager running?"
-            )
+            raise LabError(f"These cables did not become Active again: {_list(down)}. Is a subnet manager running?")
 
     def _run_trial(self, trial: Trial, fleet: Fleet, influx: InfluxWriter) -> str:
         """What broke, if anything did."""

@@ -47,9 +47,7 @@ class Schedule:
                 variant = cables.index(self._collector.busiest(cables))
             del self._unsent[number]
             self.open.add(number)
-            self._record(
-                FaultPlanned(t=now(), fault=number, planned=planned, cables=fault.variants[variant].cables)
-            )
+            self._record(FaultPlanned(t=now(), fault=number, planned=planned, cables=fault.variants[variant].cables))
             node = self._fleet.nodes[fault.host]
             at = planned + node.clock.offset_s
             node.order(

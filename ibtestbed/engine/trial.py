@@ -68,9 +68,7 @@ class TrialRun:
         reason = ""
         first = self._fleet.nodes[self._trial.job.nodes[0]]
         before = _cpu_stall(first)
-        self._record(
-            TrialStarted(t=now(), clocks={name: node.clock for name, node in self._fleet.nodes.items()})
-        )
+        self._record(TrialStarted(t=now(), clocks={name: node.clock for name, node in self._fleet.nodes.items()}))
         try:
             with self._collector.running():
                 try:

@@ -9,10 +9,7 @@ _DEVICE = "ibsim0"
 def _leaf_spine() -> Topology:
     compute = ("node1", "node2", "node3", "node4")
     # The GUIDs have the locally administered bit set, so that none is a real device's.
-    nodes = [
-        Node(name, "adapter", 0x0200_0000_0010_0000 + 0x100 * n, 2, _DEVICE)
-        for n, name in enumerate(compute, 1)
-    ]
+    nodes = [Node(name, "adapter", 0x0200_0000_0010_0000 + 0x100 * n, 2, _DEVICE) for n, name in enumerate(compute, 1)]
     cables = []
     for n, name in enumerate(compute, 1):
         first, second = ("leaf1", "leaf2") if n <= 2 else ("leaf2", "leaf1")

@@ -6,9 +6,7 @@ from collections.abc import Collection, Mapping
 from ibtestbed.fabric.topology import Cable, Port, Topology
 
 
-def trace(
-    topology: Topology, tables: Mapping[str, Mapping[int, int]], source: Port, lid: int
-) -> list[Port] | None:
+def trace(topology: Topology, tables: Mapping[str, Mapping[int, int]], source: Port, lid: int) -> list[Port] | None:
     """The ports that a packet leaves by on its way to an adapter's LID; None if the tables lose it."""
     path = [source]
     while topology.is_switch(node := topology.peer(path[-1]).node):

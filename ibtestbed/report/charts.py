@@ -33,15 +33,13 @@ def timeline_figure(timeline: Timeline, baseline: Timeline | None) -> dict[str, 
     for each, name, colour in [*shown, (timeline, "this trial", JOB)]:
         at_s = each.progress.finished_s
         traces.append(
-            _trace(at_s, each.progress.step_times_s * 1000, "y", name, colour) | {"showlegend": True}
+            _trace(at_s, each.progress.step_times_s * 1000, "y", name, colour, shape="vh") | {"showlegend": True}
         )
         traces.append(_trace(at_s, each.losses, "y2", name, colour))
     hit = {cable for fault in timeline.faults for cable in fault.cables}
     for cable, traffic in sorted(timeline.traffic.items(), key=lambda item: item[0] in hit):
         colour, width = (HIT, 2.2) if cable in hit else (JOB, 0.7)
-        trace = _trace(
-            traffic.at_s[1:], traffic.rates() * 8e-6, "y3", str(cable), colour, shape="vh", width=width
-        )
+        trace = _trace(traffic.at_s[1:], traffic.rates() * 8e-6, "y3", str(cable), colour, shape="vh", width=width)
         traces.append(trace | {"showlegend": cable in hit})
     shade = {
         "type": "rect",
@@ -53,8 +51,7 @@ def timeline_figure(timeline: Timeline, baseline: Timeline | None) -> dict[str, 
         "line": {"width": 0},
     }
     shapes = [
-        shade
-        | {"x0": fault.phases_s["started"], "x1": fault.phases_s.get("reverted", timeline.progress.end_s)}
+        shade | {"x0": fault.phases_s["started"], "x1": fault.phases_s.get("reverted", timeline.progress.end_s)}
         for fault in timeline.faults
         if "started" in fault.phases_s
     ]
@@ -67,8 +64,13 @@ def timeline_figure(timeline: Timeline, baseline: Timeline | None) -> dict[str, 
         "hoverlabel": {"namelength": -1},
         "shapes": shapes,
         "xaxis": {"title": {"text": "seconds from the first step"}, "anchor": "y3", "range": [0, end_s]},
-        "yaxis": {"title": {"text": "step time (ms)"}, "domain": [0.68, 1], "type": "log", "nticks": 5},
+        "yaxis": {
+            "title": {"text": "step time (ms)"},
+            "domain": [0.68, 1],
+            "type": "log",
+            "minorloglabels": "complete",
+        },
         "yaxis2": {"title": {"text": "loss"}, "domain": [0.37, 0.62], "rangemode": "tozero"},
-        "yaxis3": {"title": {"text": "cables (Mb/s)"}, "domain": [0, 0.31], "rangemode": "tozero"},
+        "yaxis3": {"title": {"text": "cable traffic (Mb/s)"}, "domain": [0, 0.31], "rangemode": "tozero"},
     }
     return {"data": traces, "layout": layout}

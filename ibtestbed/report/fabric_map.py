@@ -30,9 +30,7 @@ def positions(topology: Topology) -> dict[str, tuple[float, float]]:
     """Compute nodes at the bottom, and each other node as many tiers up as it is cables away."""
     tiers = [list(topology.compute)]
     placed = set(topology.compute)
-    while (
-        above := {topology.peer(port).node for name in tiers[-1] for port in topology.ports_of(name)} - placed
-    ):
+    while above := {topology.peer(port).node for name in tiers[-1] for port in topology.ports_of(name)} - placed:
         tiers.append(sorted(above))
         placed |= above
     return {
@@ -45,7 +43,7 @@ def positions(topology: Topology) -> dict[str, tuple[float, float]]:
 def fault_map(timeline: Timeline, fault: FaultHistory, topology: Topology) -> FaultMap:
     started_s, last_s = fault.phases_s["started"], fault.last_moment_s
     before, after = job_paths(timeline, topology, started_s), job_paths(timeline, topology, last_s)
-    peak = max((traffic.rates().max(initial=0) for traffic in timeline.traffic.values()), default=0) or 1.0
+    peak = timeline.peak_rate or 1.0
 
     def lines(routed: set[Cable], hit: tuple[Cable, ...], start_s: float, end_s: float) -> list[Line]:
         rates = {cable: traffic.rate(start_s, end_s) for cable, traffic in timeline.traffic.items()}
@@ -64,8 +62,8 @@ def fault_map(timeline: Timeline, fault: FaultHistory, topology: Topology) -> Fa
     quarter_s = (last_s - started_s) / 4
     return FaultMap(
         fault,
-        lines(cables_on(before, topology), (), started_s - LOOK_BACK_S, started_s),
-        lines(cables_on(after, topology), fault.cables, started_s + quarter_s, last_s - quarter_s),
+        lines(cables_on(before.values(), topology), (), started_s - LOOK_BACK_S, started_s),
+        lines(cables_on(after.values(), topology), fault.cables, started_s + quarter_s, last_s - quarter_s),
         [
             (" \N{RIGHTWARDS ARROW} ".join(pair), _show(before.get(pair)), _show(path))
             for pair, path in after.items()

@@ -9,6 +9,7 @@ from ibtestbed.analysis.summary import Summary, TrialSummary
 from ibtestbed.analysis.timeline import Timeline
 from ibtestbed.campaign.plan import BASELINE, PlannedFault
 from ibtestbed.fabric.topology import Topology
+from ibtestbed.faults.targets import BUSIEST
 from ibtestbed.report.table import baseline_pairs, values
 from ibtestbed.units import show_seconds, show_share
 
@@ -43,12 +44,12 @@ def findings(summary: Summary, timelines: dict[str, Timeline], topology: Topolog
         if scenario == BASELINE:
             sentences += _baseline(valid)
         elif valid:
+            chosen = {cable for trial in valid for f in trial.faults if f.target == BUSIEST for cable in f.cables}
+            sentences[:0] = [f"The busiest cable was {' or '.join(sorted(chosen))}."] if chosen else []
             sentences += _rerouting([timelines[trial.id] for trial in valid], topology)
             sentences += _cost(summary, valid)
         faults = timelines[trials[0].id].trial.faults
-        setup = "; ".join(map(describe, faults[:3])) + (
-            f"; and {len(faults) - 3} more" if len(faults) > 3 else ""
-        )
+        setup = "; ".join(map(describe, faults[:3])) + (f"; and {len(faults) - 3} more" if len(faults) > 3 else "")
         found.append(Finding(scenario, setup or "no fault", sentences, list(warnings(summary, trials))))
     return found
 
@@ -71,13 +72,7 @@ def warnings(summary: Summary, trials: list[TrialSummary]) -> Iterator[str]:
 
 
 def _some(count: int, trials: int) -> str:
-    return (
-        ""
-        if trials == 1
-        else f" in all {trials} trials"
-        if count == trials
-        else f" in {count} of {trials} trials"
-    )
+    return "" if trials == 1 else f" in all {trials} trials" if count == trials else f" in {count} of {trials} trials"
 
 
 def _outcomes(trials: list[TrialSummary]) -> Iterator[str]:
@@ -110,6 +105,11 @@ def _rerouting(timelines: list[Timeline], topology: Topology) -> Iterator[str]:
         yield f"The fault left some of the job's nodes with no route between them{_some(lost, len(timelines))}."
 
 
+def _recovered_in_place(trial: TrialSummary) -> bool:
+    """By a clear margin, since recovery is counted in windows."""
+    return all((fault.started_s or 0) + (fault.recovery_s or 0) + 1 < (fault.reverted_s or 0) for fault in trial.faults)
+
+
 def _cost(summary: Summary, trials: list[TrialSummary]) -> Iterator[str]:
     sentence = f"The longest stall was {show_seconds(median(values(trials, 'stall_s')))}"
     if ratios := [own / base for own, base in baseline_pairs(summary, trials, "throughput_per_s") if base]:
@@ -120,10 +120,10 @@ def _cost(summary: Summary, trials: list[TrialSummary]) -> Iterator[str]:
         some = _some(len(alike), len(trials))
         if status == "recovered":
             time = show_seconds(median(values(alike, "recovery_s")))
-            early = "" if any(values(alike, "recovery_after_revert_s")) else ", before the fault was undone"
+            early = ", with the fault still in place" if all(map(_recovered_in_place, alike)) else ""
             yield f"It was back to full speed {time} after the injection{early}{some}."
         elif status == "unaffected":
-            yield f"It kept its speed as the fault began{some}."
+            yield f"The fault did not slow it enough to count a recovery{some}."
         elif status == "censored":
             yield f"It was not seen to recover{some}."
     for integrity, sentence in _WEIGHTS.items():

@@ -42,13 +42,9 @@ def values(trials: Iterable[TrialSummary], measure: str) -> list[float]:
     return [value for value in map(attrgetter(measure), trials) if value is not None]
 
 
-def baseline_pairs(
-    summary: Summary, trials: Iterable[TrialSummary], measure: str
-) -> list[tuple[float, float]]:
+def baseline_pairs(summary: Summary, trials: Iterable[TrialSummary], measure: str) -> list[tuple[float, float]]:
     """Each trial's value beside its own baseline's, where both have one."""
-    both = (
-        values([trial, baseline], measure) for trial in trials if (baseline := summary.baseline_of(trial))
-    )
+    both = (values([trial, baseline], measure) for trial in trials if (baseline := summary.baseline_of(trial)))
     return [(pair[0], pair[1]) for pair in both if len(pair) == 2]
 
 

@@ -53,7 +53,5 @@ def to_line(info: RunInfo, trial: Trial, record: Event | PortSample) -> str | No
             return None
     # Line protocol cannot say a backslash at the end of a tag, or before a separator, so it is stored as U+FF3C.
     safe = {tag: str(value).replace("\\", "\N{FULLWIDTH REVERSE SOLIDUS}") for tag, value in tags.items()}
-    point = Point.from_dict(
-        {"measurement": name, "tags": safe, "fields": fields, "time": round(record.t * 1e6) * 1000}
-    )
+    point = Point.from_dict({"measurement": name, "tags": safe, "fields": fields, "time": round(record.t * 1e6) * 1000})
     return str(point.to_line_protocol())

@@ -35,7 +35,8 @@ def from_environment() -> Server | None:
     parts = urllib.parse.urlsplit(url)
     if parts.scheme not in ("http", "https") or not parts.hostname or "@" in parts.netloc or parts.query:
         raise InputError(
-            "IBTESTBED_INFLUX_URL must look like http://HOST:8086. A token, or USER:PASSWORD, goes in IBTESTBED_INFLUX_TOKEN."
+            "IBTESTBED_INFLUX_URL must look like http://HOST:8086. "
+            "A token, or USER:PASSWORD, goes in IBTESTBED_INFLUX_TOKEN."
         )
     return Server(url.rstrip("/"), bucket or DATABASE, org or "-", token)
 
@@ -104,9 +105,7 @@ def start_private(tethered: bool) -> Server:
     try:
         wait_until(lambda: process.poll() is not None or _create_database(server), 60, 0.05)
         if not _create_database(server):
-            raise LabError(
-                f"InfluxDB did not start; see {log.name}. IBTESTBED_INFLUX_URL selects another server."
-            )
+            raise LabError(f"InfluxDB did not start; see {log.name}. IBTESTBED_INFLUX_URL selects another server.")
     except BaseException:
         process.kill()
         process.wait()
@@ -132,9 +131,6 @@ def _free_port() -> int:
 def _create_database(server: Server) -> bool:
     query = {"q": f"CREATE DATABASE {DATABASE}"}
     try:
-        return (
-            urllib3.request("POST", f"{server.url}/query", fields=query, retries=False, timeout=5).status
-            == 200
-        )
+        return urllib3.request("POST", f"{server.url}/query", fields=query, retries=False, timeout=5).status == 200
     except urllib3.exceptions.HTTPError:
         return False

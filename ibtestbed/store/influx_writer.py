@@ -21,9 +21,7 @@ class InfluxWriter:
     def __init__(self, server: Server, warn: Callable[[str], None]) -> None:
         self._server = server
         self._warn = warn
-        self._client = InfluxDBClient(
-            server.url, server.token or None, org=server.org, timeout=5000, retries=False
-        )
+        self._client = InfluxDBClient(server.url, server.token or None, org=server.org, timeout=5000, retries=False)
         self._has_v2 = True
         self._waiting: deque[str] = deque()
         self._missing = 0
@@ -69,14 +67,8 @@ class InfluxWriter:
 
     def _report(self, error: Exception) -> None:
         if not self._failing:
-            why = (
-                f"{error.status} {error.message or error.reason}"
-                if isinstance(error, ApiException)
-                else "no answer"
-            )
-            self._warn(
-                f"InfluxDB at {self._server.url} is not taking points ({why}). The run goes on, and will retry."
-            )
+            why = f"{error.status} {error.message or error.reason}" if isinstance(error, ApiException) else "no answer"
+            self._warn(f"InfluxDB at {self._server.url} is not taking points ({why}). The run goes on, and will retry.")
         self._failing = True
 
     def _post(self, body: str) -> None:

@@ -78,9 +78,7 @@ class RunFolder:
             self.logs.mkdir()  # Of two runs that race for one folder, only one gets past this.
         except OSError as error:
             self.check_unused()
-            raise InputError(
-                f"Cannot make {self.path}: {error.strerror}. Give --out another folder."
-            ) from None
+            raise InputError(f"Cannot make {self.path}: {error.strerror}. Give --out another folder.") from None
         (self.path / _CAMPAIGN).write_text(campaign_text, encoding="utf-8")
         (self.path / _INFO).write_text(info.model_dump_json() + "\n", encoding="utf-8")
 
@@ -97,9 +95,7 @@ class RunFolder:
         try:
             data = json.loads(file.read_bytes())
             if data["format"] > FORMAT:
-                raise InputError(
-                    f"{file} is in format {data['format']}, and this release reads {FORMAT}. Upgrade it."
-                )
+                raise InputError(f"{file} is in format {data['format']}, and this release reads {FORMAT}. Upgrade it.")
             return RunInfo.model_validate(data)
         except (ValueError, KeyError, TypeError) as error:
             raise InputError(f"{file} is damaged: {_first_problem(error)}") from None

@@ -1,7 +1,7 @@
 ---
 # Directed routes need neither LIDs nor a subnet manager. The undo is `on`, because `enable` would bounce a healthy link.
 - name: Arm link_down
-  hosts: "{{ ibtestbed_fault.host }}"
+  hosts: "{{ ibtestbed_fault.host | default([]) }}"
   gather_facts: false
   vars:
     route: [-C, "{{ ibtestbed_fault.device }}", -P, "1", -D]

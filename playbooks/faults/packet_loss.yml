@@ -1,6 +1,6 @@
 ---
 - name: Arm packet_loss
-  hosts: "{{ ibtestbed_fault.host }}"
+  hosts: "{{ ibtestbed_fault.host | default([]) }}"
   gather_facts: false
   roles:
     - role: ibtestbed_fault

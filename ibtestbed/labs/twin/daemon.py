@@ -47,16 +47,12 @@ class Firmware:
     def bring_up(self) -> None:
         master, *standbys = self._topology.subnet_managers
         self._managers.start(master)
-        self._await(
-            "OpenSM did not bring the ports up", lambda now: all(p.is_active for p in now.ports.values())
-        )
+        self._await("OpenSM did not bring the ports up", lambda now: all(p.is_active for p in now.ports.values()))
         for name in standbys:
             self._managers.start(name)
         self._follow(self._simulator.subnet())
         wanted = {master: "master"} | dict.fromkeys(standbys, "standby")
-        self._await(
-            "the subnet managers did not agree on a master", lambda now: self._managers.roles(now) == wanted
-        )
+        self._await("the subnet managers did not agree on a master", lambda now: self._managers.roles(now) == wanted)
         control.serve(self._wire, self._status)
         threading.Thread(target=self._count_drops, daemon=True).start()
 
@@ -97,9 +93,7 @@ class Firmware:
         return {
             "subnet_managers": self._managers.roles(subnet),
             "cables_down": {
-                str(cable): ", ".join(
-                    f"{subnet.ports[end].logical}/{subnet.ports[end].physical}" for end in cable
-                )
+                str(cable): ", ".join(f"{subnet.ports[end].logical}/{subnet.ports[end].physical}" for end in cable)
                 for cable in self._topology.cables
                 if not all(subnet.ports[end].is_active for end in cable)
             },

@@ -9,7 +9,8 @@ from ibtestbed.labs.twin.programs import batch, run
 # Reno is the one congestion control that every kernel lets a namespace choose, and at such short round trips
 # CUBIC acts as it does. A kernel may lack any of these settings.
 _TUNE = """
-for setting in ipv6/conf/all/disable_ipv6=1 ipv6/conf/default/disable_ipv6=1 ipv4/tcp_no_metrics_save=1 ipv4/tcp_congestion_control=reno \
+for setting in ipv6/conf/all/disable_ipv6=1 ipv6/conf/default/disable_ipv6=1 \
+        ipv4/tcp_no_metrics_save=1 ipv4/tcp_congestion_control=reno \
         bridge/bridge-nf-call-iptables=0 bridge/bridge-nf-call-arptables=0; do
     file=/proc/sys/net/${setting%=*}
     if [ -w "$file" ]; then echo "${setting#*=}" > "$file"; fi
@@ -38,7 +39,7 @@ class DataPlane:
     def _shaper(self, port: Port) -> str:
         # InfiniBand does not drop under load, so the queue is deeper than TCP will fill.
         rate_bits = round(self._topology.rate_gbps * 1e9 / layout.RATE_SCALE)
-        return f"qdisc add dev {self._interface(port)} root tbf rate {rate_bits}bit burst 16k limit 16m"
+        return f"qdisc add dev {self._interface(port)} root tbf rate {rate_bits}bit burst 32k limit 16m"
 
     def _build(self) -> None:
         topology = self._topology
@@ -48,8 +49,7 @@ class DataPlane:
             run("sh", "-c", _TUNE, node=host)
         links = ["link set lo up", "link add mgmt up type bridge mcast_snooping 0"]
         links += [
-            f"link add {layout.bridge(topology, s.name)} up type bridge mcast_snooping 0"
-            for s in topology.switches
+            f"link add {layout.bridge(topology, s.name)} up type bridge mcast_snooping 0" for s in topology.switches
         ]
         for number, host in enumerate(hosts):
             links.append(f"link add mgmt{number} master mgmt up type veth peer name eth0 netns {host}")
@@ -69,9 +69,7 @@ class DataPlane:
                 f"link set {name} master {layout.bridge(topology, port.node)}",
                 f"link set {name} type bridge_slave learning off flood off mcast_flood off bcast_flood off",
             ]
-        links += [
-            f"link set {self._interface(cable.b)} up" for cable in topology.cables if topology.is_trunk(cable)
-        ]
+        links += [f"link set {self._interface(cable.b)} up" for cable in topology.cables if topology.is_trunk(cable)]
         batch("ip", links)
         batch("tc", map(self._shaper, switch_ports))
         for host in hosts:

@@ -24,9 +24,7 @@ def needed(for_tests: bool) -> list[str]:
 def install(packages: Sequence[str]) -> None:
     names = " ".join(packages)
     if not find_program("apt-get"):
-        raise LabError(
-            f"setup needs apt-get (Debian or Ubuntu). Install your system's equivalents of: {names}."
-        )
+        raise LabError(f"setup needs apt-get (Debian or Ubuntu). Install your system's equivalents of: {names}.")
     command = ["sh", str(Path(__file__).with_name("install.sh")), *packages]
     if os.geteuid() != 0:
         if not find_program("sudo"):

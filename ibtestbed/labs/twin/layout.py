@@ -13,7 +13,8 @@ COUNTER_LOCK = RUN / "counters.lock"
 PORT_LOCK = RUN / "ports.lock"
 NODE_FOLDERS = Path("/run/ibtestbed")
 
-RATE_SCALE = 2000
+# Slow enough that the wire, and not the machine's load, sets a job's pace.
+RATE_SCALE = 4000
 MTU = 4092
 
 

@@ -56,7 +56,7 @@ def find() -> Lab | None:
         for node in topology.adapters
     }
     caveats = (
-        "This ran on the twin: OpenSM, the InfiniBand tools, PyTorch and the packets are real, but no adapter was used.",
+        "This ran on the twin: OpenSM, the InfiniBand tools, PyTorch and the packets are real, the hardware is not.",
         f"Links run at 1/{layout.RATE_SCALE} of their {topology.rate_gbps:g} Gb/s, and all nodes share one machine's "
         "cores, so compare times with the baseline and not with hardware.",
         "The job uses TCP, which retries with back-off. An RDMA queue pair would retry at a fixed interval, then fail.",

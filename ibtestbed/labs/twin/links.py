@@ -22,9 +22,7 @@ def _must_change(subnet: Subnet, cable: Cable) -> bool:
 
 
 class Links:
-    def __init__(
-        self, topology: Topology, simulator: Simulator, client: mad.Client, counters: Counters
-    ) -> None:
+    def __init__(self, topology: Topology, simulator: Simulator, client: mad.Client, counters: Counters) -> None:
         self._topology = topology
         self._simulator = simulator
         self._client = client
@@ -58,9 +56,7 @@ class Links:
 
     def _drop(self, subnet: Subnet, cable: Cable) -> None:
         """``Unlink`` sends the traps but leaves both ends Polling, so a disabled end is disabled again."""
-        disabled = [
-            mad.within_reach(self._topology, end) for end in cable if subnet.ports[end].physical == "Disabled"
-        ]
+        disabled = [mad.within_reach(self._topology, end) for end in cable if subnet.ports[end].physical == "Disabled"]
         first, *others = disabled or [cable.a]
         with self._client.at(first.node):
             self._simulator.unlink(cable.a)

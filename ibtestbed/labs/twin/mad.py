@@ -98,17 +98,13 @@ class Client:
             raise ConnectionRefusedError("ibsim has no free slot for a client")
         return bytes(answer)
 
-    def _exchange(
-        self, lid: int, group: int, method: int, attribute: int, modifier: int, data: bytes
-    ) -> bytes:
+    def _exchange(self, lid: int, group: int, method: int, attribute: int, modifier: int, data: bytes) -> bytes:
         header = _HEADER.pack(1, group, 1, method, 0, 0, 1, attribute, 0, modifier)
         route = bytes(8) + b"\xff" * 4 if group == _DIRECTED else b""
         mad = (header + route).ljust(64, b"\0") + data
         # For a source of 0, ibsim fills in the client's own LID.
         source, queue_pair = (_PERMISSIVE_LID, 0) if group == _DIRECTED else (0, socket.htonl(1))
-        self._data.send(
-            _PACKET.pack(socket.htons(lid), socket.htons(source), queue_pair, queue_pair, 0, 256, mad)
-        )
+        self._data.send(_PACKET.pack(socket.htons(lid), socket.htons(source), queue_pair, queue_pair, 0, 256, mad))
         *_, status, _, answer = _PACKET.unpack(self._data.recv(_PACKET.size))
         if status or int.from_bytes(answer[4:6]) & 0x7FFF:
             raise ConnectionError(f"ibsim did not answer attribute {attribute:#x} at LID {lid}")

@@ -11,8 +11,6 @@ def netfile(topology: Topology) -> str:
         for port in topology.ports_of(node.name):
             peer = topology.peer(port)
             # ibsim takes the rate from the comment, and knows none above HDR.
-            lines.append(
-                f'[{port.number}]\t"{peer.node}"[{peer.number}]\t# lid 0 lmc 0 "{peer.node}" lid 0 4xHDR'
-            )
+            lines.append(f'[{port.number}]\t"{peer.node}"[{peer.number}]\t# lid 0 lmc 0 "{peer.node}" lid 0 4xHDR')
         blocks.append("\n".join(lines) + "\n")
     return "\n".join(blocks)

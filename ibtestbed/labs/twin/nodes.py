@@ -46,9 +46,7 @@ def furnish(topology: Topology, preload: str) -> None:
         "shift",
         f'exec nsenter --net="{layout.namespace("$SIM_HOST")}" --uts="{layout.RUN}/uts/$SIM_HOST" -- "$@"',
     )
-    client = shlex.join(
-        [sys.executable, "-IS", str(Path(__file__).with_name("ibtwin.py")), str(layout.CONTROL_SOCKET)]
-    )
+    client = shlex.join([sys.executable, "-IS", str(Path(__file__).with_name("ibtwin.py")), str(layout.CONTROL_SOCKET)])
     _script(layout.BIN / "ibtwin", f'exec {client} "$@"')
     # ibsim's sockets belong to the fabric's network namespace, and its clients write into their working folder.
     fabric = f"nsenter --net=/proc/{os.getpid()}/ns/net --wd={layout.RUN}/tools"

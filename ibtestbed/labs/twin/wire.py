@@ -1,6 +1,5 @@
 """What a cable does by physics: it loses packets."""
 
-import json
 import re
 import threading
 from dataclasses import dataclass, field
@@ -9,7 +8,7 @@ from ibtestbed.errors import InputError, unknown
 from ibtestbed.fabric.topology import Cable, Topology
 from ibtestbed.labs.twin import layout
 from ibtestbed.labs.twin.counters import Counters
-from ibtestbed.labs.twin.programs import run
+from ibtestbed.labs.twin.nftables import Nftables
 
 _STEPS = 10**9
 
@@ -28,6 +27,7 @@ class Wire:
         self._topology = topology
         self._counters = counters
         self._losses: dict[str, _Loss] = {}
+        self._nftables = Nftables()
         self._guard = threading.RLock()
 
     def add_loss(self, name: str, port: str, rate: float) -> None:
@@ -47,20 +47,20 @@ class Wire:
         ]
         with self._guard:
             self.remove_loss(name)
-            run("nft", "-f", "-", stdin=f"table bridge loss_{name} {{\n{''.join(chains)}}}\n")
+            self._nftables.run(f"table bridge loss_{name} {{\n{''.join(chains)}}}\n")
             self._losses[name] = _Loss(cables[port], rate)
 
     def remove_loss(self, name: str) -> None:
         with self._guard:
             if name in self._losses:
                 self.count_drops()
-                run("nft", "delete", "table", "bridge", f"loss_{name}")
+                self._nftables.run(f"delete table bridge loss_{name}")
                 del self._losses[name]
 
     def losses(self) -> dict[str, str]:
         """Those that the kernel holds now."""
         with self._guard:
-            tables = run("nft", "list", "tables", "bridge").split()
+            tables = [table["name"] for table in self._nftables.held("table")]
             return {
                 name: f"{loss.rate * 100:g}% loss on {loss.cable}"
                 for name, loss in self._losses.items()
@@ -72,8 +72,7 @@ class Wire:
         with self._guard:
             if not self._losses:
                 return
-            listing = json.loads(run("nft", "--json", "list", "ruleset", "bridge"))["nftables"]
-            for rule in (item["rule"] for item in listing if "rule" in item):
+            for rule in self._nftables.held("rule"):
                 if loss := self._losses.get(rule["table"].removeprefix("loss_")):
                     end = 0 if rule["chain"] == "prerouting" else 1
                     dropped = next(part["counter"]["packets"] for part in rule["expr"] if "counter" in part)

@@ -36,9 +36,7 @@ class Connection(ConnectionBase):  # type: ignore[misc]
     def close(self) -> None:
         self._connected = False
 
-    def exec_command(
-        self, cmd: str, in_data: bytes | None = None, sudoable: bool = True
-    ) -> tuple[int, bytes, bytes]:
+    def exec_command(self, cmd: str, in_data: bytes | None = None, sudoable: bool = True) -> tuple[int, bytes, bytes]:
         done = self._run(["/bin/sh", "-c", cmd], in_data or b"")
         return done.returncode, done.stdout, done.stderr
 
@@ -49,9 +47,7 @@ class Connection(ConnectionBase):  # type: ignore[misc]
         Path(out_path).write_bytes(self._transfer(["dd", f"if={in_path}"], b""))
 
     def _run(self, argv: list[str], data: bytes) -> "subprocess.CompletedProcess[Any]":
-        return subprocess.run(
-            [*self.get_option("enter"), *argv], input=data, capture_output=True, check=False
-        )
+        return subprocess.run([*self.get_option("enter"), *argv], input=data, capture_output=True, check=False)
 
     def _transfer(self, argv: list[str], data: bytes) -> bytes:
         done = self._run(argv, data)

@@ -1,0 +1,47 @@
+PYTHON ?= python3
+BIN := $(CURDIR)/.venv/bin
+export PATH := $(BIN):$(PATH)
+
+.PHONY: demo setup test lint test-install bench dev-setup
+
+demo: setup
+	$(BIN)/ibtestbed run demo
+
+setup: .venv/.installed
+	$(BIN)/ibtestbed setup
+
+test: dev-setup lint
+	$(BIN)/pytest
+
+lint: .venv/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	ANSIBLE_ROLES_PATH=roles LC_ALL=C.UTF-8 $(BIN)/ansible-lint --offline --strict playbooks roles inventory
+
+test-install: dev-setup
+	$(BIN)/pytest -m install
+
+bench: setup
+	$(BIN)/python benchmarks/run.py
+
+dev-setup: .venv/.installed-dev
+	$(BIN)/ibtestbed setup --tests
+
+# Debian leaves ensurepip, which a venv needs, out of its Python.
+.venv/bin/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=...")' \
+		|| ! command -v $(PYTHON) >/dev/null
+	@$(PYTHON) -c 'import ensurepip' 2>/dev/null || { \
+		echo "Installing with apt-get, as root: python3-venv"; \
+		$$([ "$$(id -u)" = 0 ] || echo sudo) sh ibtestbed/labs/twin/install.sh python3-venv; }
+	$(PYTHON) -m venv .venv
+
+.venv/.installed: pyproject.toml constraints.txt | .venv/bin/pip
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable .
+	touch $@
+
+.venv/.installed-dev: pyproject.toml constraints.txt | .venv/bin/pip
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch .venv/.installed $@
