@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import threading
 import time
+from typing import Any
 
 from . import steps
 from .folder import Session, sleep_until, write_json
@@ -13,19 +14,20 @@ _PREPARE_S = 0.2
 _CONFIRM_S = 3.0
 
 
-def fire(session: Session, fault: str, variant: int, at: float, duration_s: float, cancelled: threading.Event) -> None:
+def fire(session: Session, order: dict[str, Any], cancelled: threading.Event) -> None:
+    fault, at = order["fault"], order["at"]
     if cancelled.wait(max(0.0, at - _PREPARE_S - time.monotonic())):
         session.emit("fault", fault=fault, phase="skipped")
         return
     try:
-        armed = json.loads((session.folder.armed / f"{fault}.json").read_bytes())
-        own = [step for step in armed["steps"] if step["variant"] == variant]
+        armed = json.loads((session.folder.armed / f"{order['armed']}.json").read_bytes())
+        own = [step for step in armed if step["variant"] == order["variant"]]
         # A site that someone else has changed is left alone: its undo would not be ours to run.
         prior = {step["site"]: steps.confirm(step, "reverted", 1.0) for step in own}
         entry = {
             "session": session.name,
             "fault": fault,
-            "deadline": at + duration_s,
+            "deadline": at + order["duration_s"],
             "prior": prior,
             "steps": own,
         }
@@ -40,7 +42,7 @@ def fire(session: Session, fault: str, variant: int, at: float, duration_s: floa
             (session.folder.undo / f"{fault}.json").unlink(missing_ok=True)
             session.emit("fault", fault=fault, phase="skipped")
             return
-        session.emit("fault", fault=fault, phase="started", mechanism=armed["mechanism"], emulated=armed["emulated"])
+        session.emit("fault", fault=fault, phase="started", mechanism=own[0]["mechanism"], emulated=own[0]["emulated"])
         try:
             _inject(session, fault, own)
         except steps.StepError as error:

@@ -62,15 +62,7 @@ class Agent:
             self._ranks.append(Rank(self._session, self._server, order))
         elif order["do"] == "fire":
             cancelled = self._faults[order["fault"]] = threading.Event()
-            arguments = (
-                self._session,
-                order["fault"],
-                order["variant"],
-                order["at"],
-                order["duration_s"],
-                cancelled,
-            )
-            threading.Thread(target=injector.fire, args=arguments).start()
+            threading.Thread(target=injector.fire, args=(self._session, order, cancelled)).start()
         elif order["do"] == "stop":
             self._stop()
 

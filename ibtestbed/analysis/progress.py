@@ -34,7 +34,7 @@ class Progress:
         """Samples a second in each whole window from a moment on. A step's work is spread over its time."""
         edges = start_s + window_s * np.arange(max(0, int((self.end_s - start_s) / window_s + 1e-9)) + 1)
         done = np.interp(edges, np.append(0.0, self.finished_s), np.append(0.0, np.cumsum(self.samples)))
-        return np.diff(done / window_s)
+        return np.asarray(np.diff(done) / window_s)
 
 
 def horizon_s(trial: Progress, baseline: Progress | None) -> float:

@@ -1,5 +1,6 @@
 """The one place that calls ansible-runner."""
 
+import hashlib
 import json
 import os
 import sys
@@ -31,9 +32,9 @@ def _as_data(value: object) -> object:
     return {"__ansible_unsafe": value} if isinstance(value, str) else value
 
 
-def fault_id(trial: Trial, number: int) -> str:
-    """The name by which a node's agent knows a fault."""
-    return f"t{trial.id.partition('-')[0]}_f{number}"
+def armed_name(trial: Trial, number: int) -> str:
+    """The name under which an agent keeps a fault's commands. A scenario's repeats share it."""
+    return f"s{hashlib.sha256(trial.scenario.encode()).hexdigest()[:16]}_f{number}"
 
 
 class Ansible:
@@ -54,16 +55,23 @@ class Ansible:
             }
             self.play([{"import_playbook": str(PLAYBOOKS / "deploy.yml")}], variables, hosts)
 
-    def arm(self, trial: Trial) -> None:
+    def arm(self, trials: Sequence[Trial]) -> None:
+        """Hand every fault's commands to its host's agent, in one play for each kind and host."""
+        faults = {armed_name(trial, number): fault for trial in trials for number, fault in enumerate(trial.faults)}
+        groups: dict[tuple[str, str], list[dict[str, object]]] = {}
+        for name, fault in faults.items():
+            groups.setdefault((fault.kind, fault.host), []).extend(_sites(name, fault))
         plays = [
             {
-                "import_playbook": str(PLAYBOOKS / "faults" / f"{fault.kind}.yml"),
-                "vars": {"ibtestbed_fault": f"{{{{ ibtestbed_faults[{number}] }}}}"},
+                "import_playbook": str(PLAYBOOKS / "faults" / f"{kind}.yml"),
+                "vars": {"ibtestbed_arm": f"{{{{ ibtestbed_arms[{number}] }}}}"},
             }
-            for number, fault in enumerate(trial.faults)
+            for number, (kind, _) in enumerate(groups)
         ]
-        faults = [self._describe(fault_id(trial, number), fault) for number, fault in enumerate(trial.faults)]
-        self.play(plays, {"ibtestbed_faults": faults})
+        nodes = self._lab.topology.by_name
+        arms = [{"host": host, "device": nodes[host].device, "sites": sites} for (_, host), sites in groups.items()]
+        if plays:
+            self.play(plays, {"ibtestbed_arms": arms})
 
     def recover(self) -> dict[str, str]:
         """What the agent printed, on each host that had anything to undo."""
@@ -123,28 +131,23 @@ class Ansible:
             "ANSIBLE_FORKS": "3",
         }
 
-    def _describe(self, name: str, fault: PlannedFault) -> dict[str, object]:
-        """What a fault's playbook knows as ``ibtestbed_fault``."""
-        sites = [
-            {
-                "id": f"{name}_s{number}",
-                "variant": variant,
-                "stage": site.stage,
-                "port": str(site.port),
-                "number": str(site.port.number),
-                "route": ",".join(map(str, site.route)),
-            }
-            for variant, each in enumerate(fault.variants)
-            for number, site in enumerate(each.sites)
-        ]
-        device = self._lab.topology.by_name[fault.host].device
-        return {
-            "id": name,
-            "host": fault.host,
-            "device": device,
+
+def _sites(name: str, fault: PlannedFault) -> list[dict[str, object]]:
+    """Each is what a fault's playbook knows as ``site``."""
+    return [
+        {
+            "id": f"{name}_{number}",
+            "fault": name,
             "parameters": fault.parameters,
-            "sites": sites,
+            "variant": variant,
+            "stage": site.stage,
+            "port": str(site.port),
+            "number": str(site.port.number),
+            "route": ",".join(map(str, site.route)),
         }
+        for variant, each in enumerate(fault.variants)
+        for number, site in enumerate(each.sites)
+    ]
 
 
 def _first_failure(events: list[dict[str, Any]]) -> str:

@@ -79,20 +79,23 @@ class Run:
         self._watcher.begin("deploying")
         self._ansible.deploy(self._hosts)
         with closing(InfluxWriter(influx, self._watcher.warn)) as writer, ExitStack() as session:
-            fleet = None
+            # The agents import torch while the faults are being armed.
+            fleet = session.enter_context(closing(Fleet(self._lab, self._hosts)))
+            self._watcher.begin("arming")
+            self._ansible.arm(self._info.plan.trials)
             broken = 0
             for trial in self._info.plan.trials:
                 self._watcher.begin("preparing", trial)
-                if fleet is None or broken or not fleet.is_whole():
+                if broken or not fleet.is_whole():
                     session.close()
                     fleet = session.enter_context(closing(Fleet(self._lab, self._hosts)))
-                self._prepare(trial, fleet)
+                self._prepare(fleet)
                 problem = self._run_trial(trial, fleet, writer)
                 broken = broken + 1 if problem else 0
                 if broken == _MOST_BROKEN:
                     raise LabError(f"The testbed failed in {broken} trials in a row: {problem}.")
 
-    def _prepare(self, trial: Trial, fleet: Fleet) -> None:
+    def _prepare(self, fleet: Fleet) -> None:
         """A trial starts only on the fabric that the run started on."""
         topology = self._lab.topology
         for node in fleet.nodes.values():
@@ -102,8 +105,6 @@ class Run:
             self._healthy = active_cables(observer, topology)
             if down := set(topology.cables) - self._healthy:
                 self._watcher.warn(f"These cables were down before the run began: {_list(down)}.")
-        if trial.faults:
-            self._ansible.arm(trial)
         healthy = self._healthy
         if not wait_until(lambda: healthy <= active_cables(observer, topology), _SETTLE_LIMIT_S, 0.2):
             down = healthy - active_cables(observer, topology)

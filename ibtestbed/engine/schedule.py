@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from ibtestbed.campaign.plan import Trial
-from ibtestbed.engine.ansible import fault_id
+from ibtestbed.engine.ansible import armed_name
 from ibtestbed.engine.collector import Collector
 from ibtestbed.engine.nodes import Fleet, Message, now
 from ibtestbed.store.records import FaultChanged, FaultPlanned
@@ -24,7 +24,7 @@ class Schedule:
         self._fleet = fleet
         self._collector = collector
         self._record = record
-        self._numbers = {fault_id(trial, number): number for number in range(len(trial.faults))}
+        self._numbers = {self._name(number): number for number in range(len(trial.faults))}
         self._unsent: dict[int, float] = {}
         self.open: set[int] = set()  # Sent to an agent, and not known to be undone.
         self._answered: set[int] = set()
@@ -49,14 +49,8 @@ class Schedule:
             self.open.add(number)
             self._record(FaultPlanned(t=now(), fault=number, planned=planned, cables=fault.variants[variant].cables))
             node = self._fleet.nodes[fault.host]
-            at = planned + node.clock.offset_s
-            node.order(
-                "fire",
-                fault=fault_id(self._trial, number),
-                variant=variant,
-                at=at,
-                duration_s=fault.duration_s,
-            )
+            which = {"fault": self._name(number), "armed": armed_name(self._trial, number), "variant": variant}
+            node.order("fire", **which, at=planned + node.clock.offset_s, duration_s=fault.duration_s)
 
     def take(self, message: Message) -> None:
         if (number := self._numbers.get(message.body["fault"])) is None:
@@ -67,6 +61,9 @@ class Schedule:
             self._answered.add(number)
             if change.phase != "stuck":
                 self.open.discard(number)
+
+    def _name(self, number: int) -> str:
+        return f"{self._trial.id}-f{number}"
 
     def is_awaited(self) -> bool:
         return bool(self.open - self._answered)

@@ -1,13 +1,13 @@
 ---
 - name: Arm packet_loss
-  hosts: "{{ ibtestbed_fault.host | default([]) }}"
+  hosts: "{{ ibtestbed_arm.host | default([]) }}"
   gather_facts: false
   roles:
     - role: ibtestbed_fault
-      ibtestbed_fault_mechanism: nftables on the twin's cable
-      ibtestbed_fault_emulated: true
       ibtestbed_fault_step:
-        inject: [ibtwin, loss, add, "{{ site.id }}", "{{ site.port }}", "{{ ibtestbed_fault.parameters.rate | string }}"]
+        mechanism: nftables on the twin's cable
+        emulated: true
+        inject: [ibtwin, loss, add, "{{ site.id }}", "{{ site.port }}", "{{ site.parameters.rate | string }}"]
         revert: [ibtwin, loss, remove, "{{ site.id }}"]
         read: [ibtwin, loss, show, "{{ site.id }}"]
         injected: "% loss on "

@@ -1,26 +1,20 @@
 ---
-- name: Forget the steps of the fault before
-  ansible.builtin.set_fact:
-    ibtestbed_fault_steps: []
-
 - name: Write out the commands for each site
   ansible.builtin.set_fact:
-    ibtestbed_fault_steps: "{{ ibtestbed_fault_steps + [ibtestbed_fault_step | combine(place)] }}"
+    ibtestbed_fault_written: "{{ ibtestbed_fault_step | combine(place) }}"
   vars:
-    place: {site: "{{ site.port }}", stage: "{{ site.stage }}", variant: "{{ site.variant }}"}
-  loop: "{{ ibtestbed_fault.sites }}"
+    place: {fault: "{{ site.fault }}", variant: "{{ site.variant }}", stage: "{{ site.stage }}", site: "{{ site.port }}"}
+  loop: "{{ ibtestbed_arm.sites }}"
   loop_control:
     loop_var: site
-    label: "{{ site.port }}"
+    label: "{{ site.fault }} {{ site.port }}"
+  register: ibtestbed_fault_steps
 
 - name: Hand the commands to the agent
   ansible.builtin.command:
-    argv: ["{{ ansible_python_interpreter }}", -IS, "{{ ibtestbed_folder }}/agent.pyz", arm, "{{ ibtestbed_fault.id }}"]
-    stdin: "{{ armed | to_json }}"
+    argv: ["{{ ansible_python_interpreter }}", -IS, "{{ ibtestbed_folder }}/agent.pyz", arm]
+    stdin: "{{ steps | to_json }}"
     expand_argument_vars: false
   vars:
-    armed:
-      mechanism: "{{ ibtestbed_fault_mechanism }}"
-      emulated: "{{ ibtestbed_fault_emulated }}"
-      steps: "{{ ibtestbed_fault_steps }}"
+    steps: "{{ ibtestbed_fault_steps.results | map(attribute='ansible_facts.ibtestbed_fault_written') }}"
   changed_when: true

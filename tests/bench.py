@@ -1,0 +1,104 @@
+"""Drives the installed command as a user does, with a state folder of its own."""
+
+import contextlib
+import json
+import os
+import re
+import subprocess
+import sys
+
+import psutil
+import urllib3
+
+from ibtestbed.slot import wait_until
+
+
+def eventually(condition, timeout_s=60):
+    assert wait_until(condition, timeout_s, 0.05), f"not so after {timeout_s} s"
+
+
+def fault(kind="link_down", target="node1:1", at="500ms", duration="1s", **parameters):
+    return {"kind": kind, "target": target, "at": at, "duration": duration, **parameters}
+
+
+def query(url, text):
+    """Rows from InfluxDB, with their tags."""
+    answer = urllib3.request("GET", f"{url}/query", fields={"db": "ibtestbed", "q": text}).json()["results"][0]
+    assert "error" not in answer, answer
+    series = answer.get("series", [])
+    return [
+        dict(zip(each["columns"], row, strict=True)) | each.get("tags", {}) for each in series for row in each["values"]
+    ]
+
+
+class Bench:
+    def __init__(self, folder):
+        self.folder = folder
+        self.out = folder / "run"
+        self.env = os.environ | {"IBTESTBED_HOME": str(folder / "home")}
+        self._started = []
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for process in self._started:
+            process.kill()
+            process.communicate()
+        if (self.folder / "home").exists():
+            self.call("lab", "down")
+
+    def start(self, *arguments, **options):
+        argv = [sys.executable, "-m", "ibtestbed", *map(str, arguments)]
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+        self._started.append(subprocess.Popen(argv, env=self.env, cwd=self.folder, **pipes, **options))
+        return self._started[-1]
+
+    def finish(self, process, code=0):
+        output = process.communicate(timeout=400)[0]
+        self._started.remove(process)
+        assert code is None or process.returncode == code, output
+        assert "Traceback" not in output, output
+        return output
+
+    def call(self, *arguments, code=0):
+        return self.finish(self.start(*arguments), code)
+
+    def on(self, node, *command, code=0):
+        return self.call("lab", "exec", node, "--", *command, code=code)
+
+    def start_run(self, scenarios, steps=100, workload=(), **campaign):
+        """`scenarios` maps each name to its faults, or to the whole scenario."""
+        listed = [{"name": name} | (s if isinstance(s, dict) else {"faults": s}) for name, s in scenarios.items()]
+        text = json.dumps(
+            {"name": "test", "workload": {"steps": steps, **dict(workload)}, "scenarios": listed, **campaign}
+        )
+        (self.folder / "campaign.yml").write_text(text)
+        return self.start("run", "campaign.yml", "--out", self.out, start_new_session=True)
+
+    def lines(self, trial, name="events.jsonl"):
+        text = "".join(file.read_text() for file in self.out.glob(f"trials/{trial:03d}-*/{name}"))
+        return [json.loads(line) for line in text.splitlines(keepends=True) if line.endswith("\n")]
+
+    def await_event(self, trial, **fields):
+        eventually(lambda: any(fields.items() <= event.items() for event in self.lines(trial)), 200)
+
+    def trials(self):
+        return {trial["scenario"]: trial for trial in json.loads((self.out / "summary.json").read_text())["trials"]}
+
+    def influx_url(self):
+        return re.search(r"InfluxDB: (\S+),", self.call("lab", "status"))[1]
+
+    def is_healthy(self):
+        status = self.call("lab", "status")
+        return "14 of 14 Active" in status and "loss" not in status
+
+    def processes(self, *words):
+        """Those that this bench's commands started, which have its state folder in their environment."""
+        found = []
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error):
+                ours = any(value.startswith(self.env["IBTESTBED_HOME"]) for value in process.environ().values())
+                if ours and all(word in " ".join(process.cmdline()) for word in words):
+                    found.append(process)
+        return found

@@ -1,0 +1,41 @@
+import os
+import shutil
+
+import pytest
+from hypothesis import settings
+from playwright.sync_api import sync_playwright
+
+from tests.bench import Bench
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+for name in [name for name in os.environ if name.startswith("IBTESTBED_")]:
+    del os.environ[name]
+
+
+@pytest.fixture
+def bench(tmp_path):
+    with Bench(tmp_path) as bench:
+        yield bench
+
+
+@pytest.fixture(scope="session")
+def open_report():
+    """Opens a file in Chromium with no network. Returns the page, and all that it complained of or asked for."""
+    program = shutil.which("chromium")
+    assert program, "Chromium is missing: run `ibtestbed setup --tests`"
+    flags = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=program, args=flags)
+
+        def open_report(file):
+            page, problems = browser.new_context(offline=True).new_page(), []
+            page.on("console", lambda message: message.type in ("error", "warning") and problems.append(message.text))
+            page.on("pageerror", lambda error: problems.append(str(error)))
+            page.on("request", lambda request: request.url != file.as_uri() and problems.append(request.url))
+            page.goto(file.as_uri())
+            return page, problems
+
+        yield open_report
+        browser.close()

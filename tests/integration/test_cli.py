@@ -1,0 +1,77 @@
+import subprocess
+import sys
+
+import pytest
+
+from ibtestbed import paths
+from ibtestbed.engine.ansible import Ansible
+from ibtestbed.fabric.builtin import TOPOLOGIES
+from ibtestbed.labs.twin import lifecycle
+
+
+@pytest.mark.parametrize("command", ["validate", "run"])
+def test_bad_input_exits_2_before_anything_starts(bench, command):
+    text = (paths.DATA / "campaigns/demo.yml").read_text().replace("rate: 5%", "rate: 140%")
+    (bench.folder / "bad.yml").write_text(text)
+    assert "bad.yml, line 15: rate: '140%' is more than the whole" in bench.call(command, "bad.yml", code=2)
+    assert [file.name for file in bench.folder.iterdir()] == ["bad.yml"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["run", "dmeo"], "did you mean 'demo'"),
+        (["run", "missing.yml"], "Cannot read missing.yml"),
+        (["run", "demo", "--only", "[b]host"], "'[b]host'; did you mean"),
+        (["run", "demo", "--out", "/dev/null/run"], "is a file"),
+        (["report", "."], "not a run folder"),
+        (["lab", "up", "--topology", "leafspine"], "did you mean 'leaf-spine'"),
+        (["lab", "exec", "nod1", "--", "true"], "did you mean 'node1'"),
+    ],
+)
+def test_a_wrong_argument_exits_2(bench, arguments, message):
+    assert message in bench.call(*arguments, code=2)
+    assert list(bench.folder.iterdir()) == []
+
+
+def test_init_writes_a_valid_campaign_and_overwrites_nothing(bench):
+    bench.call("init", "study")
+    assert "is valid" in bench.call("validate", "study/campaign.yml")
+    (bench.folder / "study/campaign.yml").write_text("mine")
+    bench.call("init", "study", code=2)
+    assert (bench.folder / "study/campaign.yml").read_text() == "mine"
+
+
+def test_exec_with_no_lab_uses_a_throwaway_and_passes_words_and_the_exit_code(bench):
+    output = bench.on("node2", "sh", "-c", 'hostname; pwd; echo "$0"; ibstat -l; exit 7', "$(a  b)", code=7)
+    assert output.splitlines()[:3] == ["node2", str(bench.folder), "$(a  b)"]
+    assert "ibsim0" in output
+    assert "No lab is up" in bench.call("lab", "status")
+    assert bench.processes() == []
+
+
+def test_a_system_that_refuses_user_namespaces_is_named_as_the_cause(bench):
+    script = 'echo 0 > /proc/sys/user/max_user_namespaces; exec "$@"'
+    argv = ["unshare", "--map-root-user", "sh", "-c", script, "sh", sys.executable, "-m", "ibtestbed", "lab", "up"]
+    done = subprocess.run(argv, env=bench.env, capture_output=True, text=True, check=False)
+    assert done.returncode == 3
+    assert "sudo sysctl user.max_user_namespaces=" in done.stderr
+
+
+def test_text_stays_text_in_ansible(bench, monkeypatch):
+    monkeypatch.setenv("IBTESTBED_HOME", bench.env["IBTESTBED_HOME"])
+    words = ["{{ 7 * 7 }}", "5", "no", "a: b"]
+    play = {"hosts": "node1", "gather_facts": False, "tasks": [{"debug": {"msg": "{{ words }}"}}]}
+    with lifecycle.standing_or_throwaway(TOPOLOGIES["leaf-spine"]) as lab:
+        ((_, result),) = Ansible(lab, bench.folder / "log").play([play], {"words": words})
+    assert result["msg"] == words
+
+
+def test_the_workload_runs_under_plain_torchrun():
+    train = str(paths.DATA / "workloads/train.py")
+    argv = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
+    argv += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", train, "--steps=3"]
+    alone = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up; exec "$@"', "sh"]
+    env = {"PATH": paths.search_path(), "GLOO_SOCKET_IFNAME": "lo"}
+    done = subprocess.run([*alone, *argv], env=env, capture_output=True, text=True, check=False)
+    assert done.stdout.count("weights_sha256") == 2, done.stderr

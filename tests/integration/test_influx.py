@@ -1,0 +1,95 @@
+import math
+import socket
+import subprocess
+from contextlib import closing
+
+import pytest
+import urllib3
+
+from ibtestbed.store import influx_server
+from ibtestbed.store.influx_points import to_line
+from ibtestbed.store.influx_writer import InfluxWriter
+from tests import madeup
+from tests.bench import eventually, fault, query
+
+
+@pytest.fixture
+def home(bench, monkeypatch):
+    monkeypatch.setenv("IBTESTBED_HOME", bench.env["IBTESTBED_HOME"])
+
+
+def lines(name="cut", loss=0.5):
+    plan = madeup.plan(name=name)
+    made = madeup.record(plan.trials[1], [0.1], loss=loss)
+    return [to_line(madeup.info(plan), made.trial, event) for event in made.events if event.event == "step"]
+
+
+def test_a_nan_loss_is_kept_and_an_outage_costs_the_run_folder_nothing(bench):
+    run = bench.start_run({"lossy": [fault("packet_loss", rate="1%")]}, workload={"learning_rate": 1e12})
+    bench.await_event(1, loss="NaN")
+    url = bench.influx_url()
+    eventually(lambda: query(url, "SELECT loss_nonfinite FROM workload WHERE loss_nonfinite = 'nan'"))
+    bench.processes("influxd run")[0].kill()
+    output = bench.finish(run)
+    assert "is not taking points" in output
+    assert "The run folder has them all" in output
+    for trial in (1, 2):
+        assert sum(event["event"] == "step" for event in bench.lines(trial)) == 4 * 100
+        assert bench.lines(trial, "counters.jsonl")
+    assert all(trial["valid"] for trial in bench.trials().values())
+    assert "loss was not a finite number" in (bench.out / "report.html").read_text()
+
+
+@pytest.mark.usefixtures("home")
+def test_points_wait_out_an_outage():
+    warnings = []
+    with influx_server.standing_or_throwaway() as server:
+        pass
+    with closing(InfluxWriter(server, warnings.append)) as writer:
+        for line in lines(loss=math.inf):
+            writer.add(line)
+        eventually(lambda: warnings)
+        with influx_server.standing_or_throwaway() as again:
+            assert again.url == server.url
+            eventually(lambda: len(query(server.url, "SELECT step FROM workload WHERE loss_nonfinite = 'inf'")) == 8)
+    assert len(warnings) == 1
+
+
+@pytest.mark.usefixtures("home")
+def test_names_stay_text():
+    with influx_server.standing_or_throwaway() as server:
+        with closing(InfluxWriter(server, pytest.fail)) as writer:
+            for line in lines(name="'a b,c=\"é\" d\\'"):
+                writer.add(line)
+        stored = {row["scenario"] for row in query(server.url, "SELECT step, scenario FROM workload")}
+    assert stored == {'a b,c="é" d\N{FULLWIDTH REVERSE SOLIDUS}'}
+
+
+@pytest.fixture
+def users_server(tmp_path):
+    """VictoriaMetrics takes InfluxDB 2's /api/v2/write."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    argv = ["victoria-metrics", f"-httpListenAddr={address}", f"-storageDataPath={tmp_path / 'victoria'}"]
+    with subprocess.Popen(argv, stderr=subprocess.DEVNULL) as process:
+        try:
+            urllib3.request(
+                "GET", f"http://{address}/health", retries=urllib3.Retry(30, backoff_factor=0.1, backoff_max=1)
+            )
+            yield f"http://{address}"
+        finally:
+            process.kill()
+
+
+def test_the_environment_selects_the_users_own_server(bench, users_server):
+    bench.env |= {"IBTESTBED_INFLUX_URL": users_server, "IBTESTBED_INFLUX_TOKEN": "a-secret-token"}
+    output = bench.finish(bench.start_run({}, steps=20, workload={"nodes": ["node1", "node3"]}))
+    assert "warning" not in output
+    assert not (bench.folder / "home/influxdb").exists()
+
+    def losses():
+        text = urllib3.request("GET", f"{users_server}/api/v1/export/csv?format=__value__&match[]=workload_loss").data
+        return len(text.split())
+
+    eventually(lambda: losses() == 2 * 20)
+    assert not any(b"a-secret-token" in file.read_bytes() for file in bench.out.rglob("*") if file.is_file())

@@ -1,0 +1,98 @@
+"""Trials that go wrong, and the trial after them."""
+
+import re
+
+from tests.bench import eventually, fault
+
+HARMLESS = [fault(target="node1:2", duration="300ms")]
+
+
+def ranks(bench):
+    servers = bench.processes("forkserver.py")
+    return [process for process in servers if process.parent() in servers and not process.children()]
+
+
+def test_jobs_that_fail_hang_and_crash_leave_nothing_and_spoil_nothing(bench):
+    bench.call("lab", "up")
+    outage = [fault(duration="10min")]
+    scenarios = {
+        "times-out": {"faults": outage, "transport": {"timeout": "2s"}, "expect": {"recovery_s": {"max": 100}}},
+        "hangs": {"faults": outage, "workload": {"hang_limit": "3s"}},
+        "crashes": outage,
+        "after": HARMLESS,
+    }
+    run = bench.start_run(scenarios, steps=60)
+    bench.await_event(6, phase="effective")
+    assert len(ranks(bench)) == 4, "the earlier trials' ranks are gone"
+    ranks(bench)[1].kill()
+    output = bench.finish(run, code=1)
+
+    trials = bench.trials()
+    outcomes = {name: trials[name]["outcome"] for name in scenarios}
+    assert outcomes == {"times-out": "failed", "hangs": "hung", "crashes": "failed", "after": "completed"}
+    assert all(trial["valid"] for trial in trials.values())
+    assert trials["hangs"]["stall_s"] >= 3
+    assert (trials["after"]["integrity"], trials["after"]["exposed"]) == ("identical", False)
+    assert "Timed out" in "".join(log.read_text() for log in bench.out.glob("trials/002-*/logs/*"))
+    assert "recovery_s is null; expected at most 100" in output
+    assert "hit no cable that carried the job's traffic" in output
+    assert bench.is_healthy()
+    eventually(lambda: not bench.processes("forkserver.py") and not bench.processes("agent.pyz"))
+
+
+def test_whole_switches_are_cut_and_restored_and_a_dead_job_exits_0(bench):
+    scenarios = {
+        "spine": [fault(target="spine1")],
+        "leaf": [fault(target="leaf1")],
+        "two-uplinks": [fault(target="leaf2:5", at="0s"), fault(target="leaf2:6", at="200ms", duration="10min")],
+    }
+    bench.finish(bench.start_run(scenarios, steps=100, transport={"timeout": "20s"}, workload={"hang_limit": "15s"}))
+    trials = bench.trials()
+    assert [len(trials[name]["faults"][0]["cables"]) for name in scenarios] == [3, 6, 1]
+    assert all(each["verified"] for name in scenarios for each in trials[name]["faults"])
+    first, second = trials["two-uplinks"]["faults"]
+    assert abs(second["planned_s"] - first["planned_s"] - 0.2) < 1e-4
+
+
+def test_the_testbeds_own_processes_may_die_in_a_trial(bench):
+    """A broken line is resumed, a dead watchdog is replaced, and a dead agent costs only its own trial."""
+    bench.call("lab", "up")
+    run = bench.start_run({"line": [fault(duration="2s")], "agent": [fault(duration="10min")], "after": HARMLESS})
+    bench.await_event(2, phase="effective")
+    for process in bench.processes("/node2/agent.pyz attach")[-1:] + bench.processes("/sm1/agent.pyz watchdog"):
+        process.kill()
+    bench.await_event(3, phase="effective")
+    bench.processes("/sm1/agent.pyz serve")[0].kill()
+    assert "'agent' has no valid repeat" in bench.finish(run, code=3)
+
+    trials = bench.trials()
+    assert [trial["valid"] for trial in trials.values()] == [True, True, False, True]
+    assert [e["step"] for e in bench.lines(2) if e["event"] == "step" and e["rank"] == 1] == list(range(1, 101))
+    assert trials["after"]["integrity"] == "identical"
+    assert bench.is_healthy()
+
+
+def test_a_port_that_someone_else_disabled_is_left_disabled(bench):
+    bench.call("lab", "up")
+    bench.on("sm1", "ibportstate", "-D", "0,1,2", "1", "disable")
+    eventually(lambda: not bench.is_healthy())
+    run = bench.start_run({"theirs": HARMLESS, "too-late": [fault(at="10min")]})
+    bench.await_event(1, step=1)
+    assert "Another run" in bench.call("run", "demo", code=3)
+    output = bench.finish(run, code=3)
+    assert "down before the run began: leaf2:1 - node1:2" in output
+    assert re.search("before the injection, leaf2:1 did not read back", bench.trials()["theirs"]["invalid_reason"])
+    assert "before any fault was due" in bench.trials()["too-late"]["invalid_reason"]
+    assert "leaf2:1 - node1:2 is Down/Disabled" in bench.call("lab", "status")
+
+
+def test_with_no_subnet_manager_a_campaigns_uplink_cut_kills_the_job(bench):
+    bench.call("lab", "up")
+    for process in reversed(bench.processes("opensm -F")):
+        process.kill()
+    bench.finish(
+        bench.start_run({"cut": [fault(target="busiest", at="1s", duration="3s")]}, transport={"timeout": "2s"})
+    )
+    trial = bench.trials()["cut"]
+    assert (trial["valid"], trial["exposed"], trial["outcome"]) == (True, True, "failed")
+    assert sum(event["event"] == "routing" for event in bench.lines(2)) == 1

@@ -1,0 +1,212 @@
+"""The twin is honest: real packets do what the real tools say, and nothing else."""
+
+import re
+import signal
+import sys
+from itertools import pairwise
+
+import pytest
+
+from tests.bench import Bench, eventually
+
+SINK = """
+import socket
+server = socket.create_server(("", 5000))
+print("listening", flush=True)
+while True:
+    link = server.accept()[0]
+    while link.recv(1 << 20): pass
+    link.close()
+"""
+SEND = """
+import socket, sys
+try:
+    link = socket.create_connection((sys.argv[1], 5000), timeout=float(sys.argv[3]))
+    link.sendall(bytes(int(sys.argv[2])))
+    link.shutdown(socket.SHUT_WR)
+    link.recv(1)
+    print("sent")
+except OSError:
+    print("lost")
+"""
+# The sender's closing count travels over the management network, after the last datagram has had its turn.
+COUNT = """
+import select, socket
+udp = socket.socket(type=socket.SOCK_DGRAM)
+udp.bind(("", 5001))
+control = socket.create_server(("", 5001))
+print("listening", flush=True)
+link, received = control.accept()[0], 0
+udp.setblocking(False)
+while True:
+    asked = link.recv(1)
+    while select.select([udp], [], [], 0 if asked else 1)[0]:
+        received += len(udp.recv(10))
+    if not asked:
+        break
+    link.send(b".")
+print(received)
+"""
+BURSTS = """
+import socket
+udp, link = socket.socket(type=socket.SOCK_DGRAM), socket.create_connection(("node3", 5001))
+to = socket.gethostbyname("node3-ib0"), 5001
+for _ in range(1000):
+    for _ in range(50):
+        udp.sendto(b".", to)
+    link.send(b".")
+    link.recv(1)
+"""
+PORTS = [(switch, port) for switch in ("leaf1", "leaf2") for port in range(1, 7)]
+PORTS += [(switch, port) for switch in ("spine1", "spine2") for port in range(1, 4)]
+
+
+class Twin(Bench):
+    def __enter__(self):
+        self.call("lab", "up")
+        listing = re.findall(
+            r"^\w\w +(\d+) +(\d+) .*\( '(\w+)' - ", self.on("sm1", "ibnetdiscover", "-p"), re.MULTILINE
+        )
+        self.lids = {(name, int(port)): lid for lid, port, name in listing}
+        return self
+
+    def listen(self, node, program=SINK):
+        process = self.start("lab", "exec", node, "--", sys.executable, "-c", program)
+        assert process.stdout.readline() == "listening\n"
+        return process
+
+    def send(self, node, to, size=1000, timeout_s=1):
+        return self.on(node, sys.executable, "-c", SEND, to, size, timeout_s).strip() == "sent"
+
+    def path(self, source, to, rail=1):
+        """The switch ports that `ibtracert` says a packet leaves by, and those that it arrives at."""
+        text = self.on("sm1", "ibtracert", self.lids[source, rail], self.lids[to, rail])
+        hops = re.findall(r'^\[(\d+)\] -> .*\[(\d+)\] lid .*"(\w+)"', text, re.MULTILINE)
+        out = [(node, int(port)) for (_, _, node), (port, _, _) in pairwise(hops)]
+        return out, [(node, int(port)) for _, port, node in hops[:-1]]
+
+    def counters(self, name, *ports, flags="-x"):
+        script = "; ".join(f"perfquery {flags} {self.lids[port]} {port[1]}" for port in ports)
+        values = re.findall(rf"^{name}:\.+(\d+)", self.on("sm1", "sh", "-c", script), re.MULTILINE)
+        return dict(zip(ports, map(int, values), strict=True))
+
+    def set_port(self, port, state):
+        # From a host on leaf1 itself: a command that cuts the cable it came by never gets its reply.
+        self.on("node2", "ibportstate", self.lids[port], port[1], state)
+
+    def stop_managers(self, *names):
+        for name in names:
+            (process,) = self.processes("opensm -F", f"opensm-{name}.log")
+            process.send_signal(signal.SIGKILL)
+            eventually(lambda name=name: f"{name} stopped" in self.call("lab", "status"))
+
+
+@pytest.fixture
+def twin(tmp_path):
+    with Twin(tmp_path) as twin:
+        yield twin
+
+
+@pytest.mark.parametrize(
+    ("source", "to", "rail"), [("node1", "node3", 1), ("node1", "node4", 1), ("node4", "node1", 2)]
+)
+def test_a_transfer_moves_the_counters_by_its_size_on_ibtracerts_path_and_nowhere_else(twin, source, to, rail):
+    size = 8_000_000
+    twin.listen(to)
+    leaves_by, arrives_at = twin.path(source, to, rail)
+    assert len(leaves_by) == 3
+    wanted = {"PortXmitData": [*leaves_by, (source, rail)], "PortRcvData": [*arrives_at, (to, rail)]}
+    ports = [*PORTS, (source, rail), (to, rail)]
+    before = {name: twin.counters(name, *ports) for name in wanted}
+    assert twin.send(source, f"{to}-ib{rail - 1}", size, timeout_s=30)
+    for name, crossed in wanted.items():
+        for port, words in twin.counters(name, *ports).items():
+            share = 4 * (words - before[name][port]) / size
+            # Headers add 1.6%. Acknowledgements and the tools' own packets are under 3%.
+            assert 1 <= share < 1.03 if port in crossed else share < 0.03, (name, port, share)
+
+
+def test_a_counter_that_was_reset_stays_reset(twin):
+    twin.listen("node2")
+    port = ("leaf1", 2)
+    assert twin.send("node1", "node2-ib0", 2_000_000, timeout_s=30)
+    eventually(lambda: twin.counters("PortXmitData", port)[port] > 500_000)
+    twin.on("sm1", "perfquery", "-x", "-R", twin.lids[port], 2)
+    assert twin.send("node1", "node2-ib0", 400_000, timeout_s=30)
+    eventually(lambda: 100_000 <= twin.counters("PortXmitData", port)[port] < 110_000)
+
+
+def test_opensm_reroutes_around_a_cut_uplink(twin):
+    twin.listen("node3")
+    uplink = twin.path("node1", "node3")[0][0]
+    twin.set_port(uplink, "disable")
+    eventually(lambda: "13 of 14" in twin.call("lab", "status") and twin.send("node1", "node3-ib0"))
+    assert uplink not in twin.path("node1", "node3")[0]
+
+
+def test_with_both_subnet_managers_stopped_the_same_cut_is_not_rerouted(twin):
+    twin.listen("node3")
+    uplink = twin.path("node1", "node3")[0][0]
+    twin.stop_managers("sm2", "sm1")
+    assert twin.send("node1", "node3-ib0"), "the tables outlive the subnet manager"
+    twin.set_port(uplink, "disable")
+    eventually(lambda: "13 of 14" in twin.call("lab", "status"))
+    assert not twin.send("node1", "node3-ib0", timeout_s=6)
+    assert twin.send("node1", "node3"), "the management network is apart"
+
+
+def test_the_standby_takes_over_and_reroutes(twin):
+    twin.listen("node3")
+    uplink = twin.path("node1", "node3")[0][0]
+    twin.stop_managers("sm1")
+    eventually(lambda: "sm2 master" in twin.call("lab", "status"))
+    twin.set_port(uplink, "disable")
+    eventually(lambda: "13 of 14" in twin.call("lab", "status") and twin.send("node1", "node3-ib0"))
+
+
+def test_ibportstate_stops_traffic_and_starts_it_again(twin):
+    twin.listen("node2")
+    port = ("leaf1", 1)
+    assert twin.send("node1", "node2-ib0")
+    twin.set_port(port, "disable")
+    eventually(lambda: "leaf1:1 - node1:1 is Down/Disabled" in twin.call("lab", "status"))
+    assert not twin.send("node1", "node2-ib0")
+    assert twin.send("node1", "node2-ib1"), "the second rail is untouched"
+    twin.set_port(port, "enable")
+    eventually(lambda: twin.send("node1", "node2-ib0"))
+    assert twin.counters("LinkDownedCounter", port, ("leaf1", 2), flags="") == {port: 1, ("leaf1", 2): 0}
+
+
+def test_a_host_can_disable_its_own_port_and_undo_it(twin):
+    twin.listen("node2")
+    own_port = ["ibportstate", "-C", "ibsim0", "-P", "1", "-D", "0", "1"]
+    twin.on("node1", *own_port, "disable")
+    eventually(lambda: not twin.send("node1", "node2-ib0"))
+    twin.on("node1", *own_port, "on")
+    eventually(lambda: twin.send("node1", "node2-ib0"))
+
+
+def test_one_percent_loss_measures_one_percent(twin):
+    twin.on("sm1", "ibtwin", "loss", "add", "test", "node1:1", "0.01")
+    counter = twin.listen("node3", COUNT)
+    twin.on("node1", sys.executable, "-c", BURSTS)
+    lost = 50_000 - int(twin.finish(counter))
+    assert 375 < lost < 625  # 500, give or take 5.6 standard deviations.
+    port = ("leaf1", 1)
+    eventually(lambda: twin.counters("PortRcvErrors", port, flags="")[port] == lost)
+
+
+@pytest.mark.parametrize(("rate", "gets_through"), [("0", True), ("1", False)])
+def test_the_ends_of_the_range_of_loss(twin, rate, gets_through):
+    twin.listen("node2")
+    twin.on("sm1", "ibtwin", "loss", "add", "test", "node1:1", rate)
+    assert twin.send("node1", "node2-ib0") is gets_through
+
+
+def test_labs_with_different_homes_stand_apart_and_leave_nothing(twin, tmp_path_factory):
+    with Twin(tmp_path_factory.mktemp("other")) as other:
+        other.set_port(("leaf1", 1), "disable")
+        eventually(lambda: not other.is_healthy())
+        assert twin.is_healthy()
+    eventually(lambda: not other.processes())
+    assert "sm1 master, sm2 standby" in twin.call("lab", "status")
