@@ -56,6 +56,8 @@ def attach(session: Session, offset: int) -> None:
         request = json.loads(line)
         if request["do"] == "ping":
             if not _is_served(session):
+                session.end()
+                send(b'{"over": true}\n')
                 break
             session.renew_lease()
             reply(request)

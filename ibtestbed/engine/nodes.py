@@ -31,9 +31,8 @@ def now() -> float:
 
 @dataclass(frozen=True)
 class Message:
-    """An event from a node's spool, or ``lost`` when its agent is gone."""
+    """An event from a node's spool."""
 
-    host: str
     t: float
     body: dict[str, Any]
 
@@ -144,14 +143,15 @@ class Node:
             self._line.release()
             if given_up:
                 self.closed.set()
-                self._inbox.put(Message(self.host.name, now(), {"event": "lost"}))
                 return
 
     def _take(self, line: bytes) -> None:
         body = json.loads(line)
-        if "reply" not in body:
+        if "over" in body:  # The agent has died, or its lease ran out.
+            self.closed.set()
+        elif "reply" not in body:
             self._spool_offset += len(line)
-            self._inbox.put(Message(self.host.name, body.pop("at") - self.clock.offset_s, body))
+            self._inbox.put(Message(body.pop("at") - self.clock.offset_s, body))
         elif reply := self._waiting.get(body["reply"]):
             reply.set_result(body)
 

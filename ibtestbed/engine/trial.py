@@ -88,7 +88,7 @@ class TrialRun:
         for rank, name in enumerate(self._trial.job.nodes):
             self._running.add(rank)
             self._fleet.nodes[name].order("launch", **workload.launch_order(self._lab, self._trial, rank))
-        while self._running:
+        while self._running and self._fleet.is_whole():
             if not self._take_next() and now() > self._give_up_at:
                 return "finished" if self._failed else "hung"
             self._schedule.send_due()
@@ -100,20 +100,19 @@ class TrialRun:
             with contextlib.suppress(LabError):
                 node.order("stop")
         deadline = now() + _CLEAN_UP_LIMIT_S
-        while self._running or self._schedule.is_awaited():
-            if not self._fleet.is_whole():
-                raise LabError("an agent was lost")
+        while (self._running or self._schedule.is_awaited()) and self._fleet.is_whole():
             if now() > deadline:
                 raise LabError("the ranks or the faults did not end when they were told to")
             self._take_next()
+        # A lease that ran out may have cut a fault short, though every rank has ended well.
+        if not self._fleet.is_whole():
+            raise LabError("an agent died, or its lease ran out")
 
     def _take_next(self) -> bool:
         try:
             message = self._fleet.inbox.get(timeout=0.05)
         except queue.Empty:
             return False
-        if message.body["event"] == "lost":
-            raise LabError(f"the agent on {message.host} was lost")
         if message.body["event"] == "fault":
             self._schedule.take(message)
         elif message.body["trial"] == self._trial.id:
