@@ -1,6 +1,6 @@
 ---
 - name: Deploy the agent and the workloads
-  hosts: all
+  hosts: "{{ ibtestbed_deploy_hosts | default('all') }}"
   gather_facts: false
   roles:
     - ibtestbed_agent

@@ -38,14 +38,13 @@ def setup(
 
 def recover(lab: LabOption = LabKind.TWIN) -> None:
     """Undo whatever is still injected."""
-    from ibtestbed.engine import recovery
     from ibtestbed.engine.ansible import Ansible
 
     standing = lifecycle.find()
     if standing is None:
         out.print("No lab is up, so nothing is injected.")
         return
-    reverted = recovery.recover(Ansible(standing, paths.home() / "recover.log"))
+    reverted = Ansible(standing, paths.home() / "recover.log").recover()
     out.print(f"Reverted: {', '.join(reverted)}" if reverted else "Nothing was injected.")
 
 

@@ -20,7 +20,7 @@ from ibtestbed.campaign.plan import PlannedFault, Trial
 from ibtestbed.errors import LabError
 from ibtestbed.labs.lab import Lab
 
-PLAYBOOKS = paths.DATA / "playbooks"
+Results = list[tuple[str, dict[str, Any]]]
 
 
 def _as_data(value: object) -> object:
@@ -42,7 +42,8 @@ class Ansible:
         self._lab = lab
         self._log = log
 
-    def deploy(self, hosts: Sequence[str]) -> None:
+    def deploy(self, hosts: Sequence[str]) -> list[str]:
+        """Also undoes what an earlier run left injected, and returns those ports."""
         with tempfile.TemporaryDirectory(prefix="ibtestbed-") as folder:
             archive = Path(folder, "agent.pyz")
             with zipfile.ZipFile(archive, "w") as packed:
@@ -50,10 +51,11 @@ class Ansible:
                 for source in sorted(Path(agent.__file__).parent.glob("*.py")):
                     packed.writestr(zipfile.ZipInfo(f"agent/{source.name}"), source.read_bytes())
             variables = {
+                "ibtestbed_deploy_hosts": hosts,
                 "ibtestbed_agent_archive": str(archive),
                 "ibtestbed_workload_files": sorted(map(str, (paths.DATA / "workloads").glob("*.py"))),
             }
-            self.play([{"import_playbook": str(PLAYBOOKS / "deploy.yml")}], variables, hosts)
+            return _reverted(self.play([_imported("deploy.yml"), _imported("recover.yml")], variables))
 
     def arm(self, trials: Sequence[Trial]) -> None:
         """Hand every fault's commands to its host's agent, in one play for each kind and host."""
@@ -62,10 +64,7 @@ class Ansible:
         for name, fault in faults.items():
             groups.setdefault((fault.kind, fault.host), []).extend(_sites(name, fault))
         plays = [
-            {
-                "import_playbook": str(PLAYBOOKS / "faults" / f"{kind}.yml"),
-                "vars": {"ibtestbed_arm": f"{{{{ ibtestbed_arms[{number}] }}}}"},
-            }
+            _imported(f"faults/{kind}.yml") | {"vars": {"ibtestbed_arm": f"{{{{ ibtestbed_arms[{number}] }}}}"}}
             for number, (kind, _) in enumerate(groups)
         ]
         nodes = self._lab.topology.by_name
@@ -73,14 +72,11 @@ class Ansible:
         if plays:
             self.play(plays, {"ibtestbed_arms": arms})
 
-    def recover(self) -> dict[str, str]:
-        """What the agent printed, on each host that had anything to undo."""
-        results = self.play([{"import_playbook": str(PLAYBOOKS / "recover.yml")}], {})
-        return {host: result["stdout"] for host, result in results if result.get("changed")}
+    def recover(self) -> list[str]:
+        """Undo whatever the nodes' journals still hold, and return those ports."""
+        return _reverted(self.play([_imported("recover.yml")], {}))
 
-    def play(
-        self, plays: list[dict[str, Any]], variables: Mapping[str, object], hosts: Sequence[str] = ()
-    ) -> list[tuple[str, dict[str, Any]]]:
+    def play(self, plays: list[dict[str, Any]], variables: Mapping[str, object]) -> Results:
         """Run a playbook to its end, and return each task's host and result."""
         events: list[dict[str, Any]] = []
         cancelled = threading.Event()
@@ -99,7 +95,6 @@ class Ansible:
                     playbook="play.yml",
                     inventory=str(folder / "hosts.json"),
                     cmdline="--extra-vars @vars.json",
-                    limit=",".join(hosts) or None,
                     envvars=self._environment(folder),
                     settings={"pexpect_timeout": 0.05},
                     quiet=True,
@@ -130,6 +125,17 @@ class Ansible:
             "ANSIBLE_NOCOLOR": "true",
             "ANSIBLE_FORKS": "3",
         }
+
+
+def _imported(playbook: str) -> dict[str, Any]:
+    return {"import_playbook": str(paths.DATA / "playbooks" / playbook)}
+
+
+def _reverted(results: Results) -> list[str]:
+    reports = {host: json.loads(result["stdout"]) for host, result in results if result["changed"] and "cmd" in result}
+    if stuck := [f"on {host}, {problem}" for host, report in reports.items() for problem in report["stuck"]]:
+        raise LabError(f"A fault is still injected: {'; '.join(stuck)}. `ibtestbed recover` tries again.")
+    return [site for report in reports.values() for site in report["reverted"]]
 
 
 def _sites(name: str, fault: PlannedFault) -> list[dict[str, object]]:

@@ -14,7 +14,6 @@ from ibtestbed.campaign.plan import Plan, Trial
 from ibtestbed.engine.ansible import Ansible
 from ibtestbed.engine.collector import active_cables
 from ibtestbed.engine.nodes import Fleet, now
-from ibtestbed.engine.recovery import recover
 from ibtestbed.engine.trial import TrialRun
 from ibtestbed.errors import LabError
 from ibtestbed.fabric.topology import Cable
@@ -77,7 +76,8 @@ class Run:
 
     def execute(self, influx: Server) -> None:
         self._watcher.begin("deploying")
-        self._ansible.deploy(self._hosts)
+        if left := self._ansible.deploy(self._hosts):
+            self._watcher.warn(f"An earlier run had left faults on {', '.join(left)}. They are now undone.")
         with closing(InfluxWriter(influx, self._watcher.warn)) as writer, ExitStack() as session:
             # The agents import torch while the faults are being armed.
             fleet = session.enter_context(closing(Fleet(self._lab, self._hosts)))
@@ -127,7 +127,7 @@ class Run:
             finally:
                 if run.may_have_left_faults:
                     self._watcher.begin("undoing faults")
-                    recover(self._ansible)
+                    self._ansible.recover()
         if ended.reason:
             self._watcher.warn(f"Trial {trial.id} is invalid: {ended.reason}.")
         return ended.reason

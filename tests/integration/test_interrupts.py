@@ -56,7 +56,9 @@ def test_a_throwaway_lab_leaves_no_process(bench, number):
     assert_reportable(bench, number)
 
 
-def test_recover_undoes_what_is_left_when_the_agent_and_the_watchdog_are_killed_too(bench):
+@pytest.mark.parametrize("command", [["recover"], ["run", "short.yml", "--out", "next"]], ids=["recover", "next-run"])
+def test_what_is_left_when_the_agent_and_the_watchdog_are_killed_too_is_undone(bench, command):
+    (bench.folder / "short.yml").write_text("{name: short, workload: {steps: 2}}")
     bench.call("lab", "up")
     run = start_mid_fault(bench)
     agents = bench.processes("agent.pyz")
@@ -66,7 +68,7 @@ def test_recover_undoes_what_is_left_when_the_agent_and_the_watchdog_are_killed_
         process.kill()
     end(bench, run, signal.SIGKILL)
     assert not bench.is_healthy()
-    reverted = bench.call("recover")
+    reverted = bench.call(*command)
     assert "leaf1:1" in reverted
     assert "leaf1:2" in reverted
     eventually(bench.is_healthy, 30)

@@ -6,7 +6,7 @@ import signal
 import subprocess
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -81,13 +81,16 @@ def down() -> bool:
 @contextmanager
 def standing_or_throwaway(topology: Topology) -> Iterator[Lab]:
     """The twin that is up, else one that ends with this block, or with this process."""
-    if lab := find():
-        yield lab
-        return
-    with _start(topology, sweep_on_change=False):
-        lab = find()
-        assert lab
-        yield lab
+    with nullcontext() if find() else _start(topology, sweep_on_change=False):
+        gone = LabError(f"The twin ended while it was in use. Its logs are in {_slot().folder}.")
+        if not (lab := find()):
+            raise gone
+        try:
+            yield lab
+        except LabError:
+            if not find():
+                raise gone from None
+            raise
 
 
 def status(lab: Lab) -> Status:
