@@ -3,6 +3,7 @@
 Every scalar stays text, so that YAML's guesses (``no`` is false, ``1:5`` is 65) never reach a campaign.
 """
 
+import re
 from dataclasses import dataclass, field
 
 import yaml
@@ -48,7 +49,7 @@ def read_document(content: bytes, source: str) -> Document:
             f"{source} is not UTF-8 text ({error.reason}, at position {error.position}). Save it as UTF-8."
         ) from None
     except yaml.MarkedYAMLError as error:
-        raise InputError(_syntax_message(document, error)) from None
+        raise InputError(_syntax_message(document, error, content)) from None
     if not roots:
         raise InputError(f"{source} is empty. `ibtestbed init DIR` writes a campaign to start from.")
     if len(roots) > 1:
@@ -58,7 +59,10 @@ def read_document(content: bytes, source: str) -> Document:
     return document
 
 
-def _syntax_message(document: Document, error: yaml.MarkedYAMLError) -> str:
+def _syntax_message(document: Document, error: yaml.MarkedYAMLError, content: bytes) -> str:
+    # Text that was copied from a web page has these, and YAML trips over them some lines later.
+    if pasted := re.search(rb"(?m)(^ *-?|:)\xc2\xa0", content):
+        return document.say(content.count(b"\n", 0, pasted.start()) + 1, "a no-break space; type plain spaces")
     message = f"not valid YAML: {error.problem}"
     if "'\\t'" in message:
         message += "; use spaces, not tabs"

@@ -1,5 +1,6 @@
 """The campaign format."""
 
+import unicodedata
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, SerializeAsAny
@@ -33,7 +34,7 @@ def _known_topology(name: str) -> str:
 
 
 def _one_line(name: str) -> str:
-    if not name.replace("\N{NO-BREAK SPACE}", " ").isprintable():
+    if any(unicodedata.category(letter) in ("Cc", "Cs", "Zl", "Zp") for letter in name):
         raise ValueError(f"{name!r} holds a line break or a control character")
     return name
 

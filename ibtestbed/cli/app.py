@@ -1,5 +1,6 @@
 """The ``ibtestbed`` command."""
 
+import io
 import signal
 import sys
 import traceback
@@ -27,6 +28,8 @@ def root(version: Annotated[bool, typer.Option("--version", help="Print the vers
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A name may hold letters that the terminal lacks.
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job starts with it ignored.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:

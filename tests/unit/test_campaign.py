@@ -69,6 +69,7 @@ def plan_of(text, capabilities=("ports", "wire"), only=()):
         ("name: lossy", "name: cut", 11, ["repeated scenario name 'cut'"]),
         ("name: lossy", "name: baseline", 11, ["'baseline'"]),
         ("seed: 7", "topology: leafspine", 5, ["'leafspine'", "mean 'leaf-spine'"]),
+        ("seed: 7", "seed:\N{NO-BREAK SPACE}7", 5, ["no-break space"]),
         ("        rate", "\trate", 15, ["tabs"]),
         ("3s}", "3s}\n      - {kind: link_down, target: 'spine1:1', at: 4s, duration: 1s}", 9, ["both cut leaf1:5"]),
     ],
@@ -157,7 +158,7 @@ def test_a_fault_that_the_lab_cannot_produce_is_refused():
         plan_of(GOOD, capabilities=["ports"])
 
 
-@pytest.mark.parametrize("name", ["no", "1.10", "../../etc", "{{ 7 * 7 }} $(x)", "研究"])
+@pytest.mark.parametrize("name", ["no", "1.10", "../../etc", "{{ 7 * 7 }} $(x)", "研究", "👩\u200d🎨"])
 def test_a_name_stays_text_and_out_of_paths(name):
     trial = plan_of(GOOD.replace("name: cut", f"name: {name!r}" if "{" in name else f"name: {name}")).trials[1]
     assert trial.scenario == name

@@ -8,6 +8,7 @@ from ibtestbed.fabric.topology import Port, Topology
 RUN = Path("/run/twin")
 BIN = RUN / "bin"
 ENTER = RUN / "enter"
+PYTHON = RUN / "python"  # Ansible cannot take an interpreter whose path has a space in it.
 CONTROL_SOCKET = RUN / "control"
 COUNTER_LOCK = RUN / "counters.lock"
 PORT_LOCK = RUN / "ports.lock"

@@ -48,7 +48,7 @@ def find() -> Lab | None:
             enter=(*enter, str(layout.ENTER), node.name),
             address=layout.address(topology, node.name, 0),
             interface="ib0",
-            python=sys.executable,
+            python=str(layout.PYTHON),
             folder=str(layout.NODE_FOLDERS / node.name),
             fork_server=str(layout.RUN / "fork-server"),
             shares_cores=True,

@@ -46,6 +46,7 @@ def furnish(topology: Topology, preload: str) -> None:
         "shift",
         f'exec nsenter --net="{layout.namespace("$SIM_HOST")}" --uts="{layout.RUN}/uts/$SIM_HOST" -- "$@"',
     )
+    _script(layout.PYTHON, f'exec {shlex.quote(sys.executable)} "$@"')
     client = shlex.join([sys.executable, "-IS", str(Path(__file__).with_name("ibtwin.py")), str(layout.CONTROL_SOCKET)])
     _script(layout.BIN / "ibtwin", f'exec {client} "$@"')
     # ibsim's sockets belong to the fabric's network namespace, and its clients write into their working folder.
