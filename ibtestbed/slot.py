@@ -5,7 +5,6 @@ and a recorded process id is never trusted after that.
 """
 
 import contextlib
-import fcntl
 import json
 import time
 from collections.abc import Callable
@@ -25,9 +24,11 @@ def wait_until(condition: Callable[[], object], timeout_s: float, interval_s: fl
     return True
 
 
-def try_lock(file: BinaryIO, mode: int = fcntl.LOCK_EX) -> bool:
+def try_lock(file: BinaryIO, shared: bool = False) -> bool:
+    import fcntl  # Windows lacks it, and `validate` and `report` must load there.
+
     try:
-        fcntl.flock(file, mode | fcntl.LOCK_NB)
+        fcntl.flock(file, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
     except BlockingIOError:
         return False
     return True
@@ -51,7 +52,7 @@ class Slot:
     def is_held(self) -> bool:
         try:
             with (self.folder / "lock").open("rb") as lock:
-                return not try_lock(lock, fcntl.LOCK_SH)
+                return not try_lock(lock, shared=True)
         except FileNotFoundError:
             return False
 

@@ -11,7 +11,7 @@ from ibtestbed import paths
 from ibtestbed.cli.lab import LabKind, LabOption
 from ibtestbed.cli.output import out
 from ibtestbed.errors import InputError, unknown
-from ibtestbed.labs.twin import lifecycle
+from ibtestbed.labs.twin import lifecycle, requirements
 
 if TYPE_CHECKING:
     from ibtestbed.campaign.model import Campaign
@@ -73,6 +73,7 @@ def run(
     checked, plan = _load(campaign, only or ())
     record = RunFolder(folder or Path("runs", time.strftime("%Y%m%d-%H%M%S")))
     record.check_unused()
+    requirements.require_linux()
 
     from ibtestbed.cli import results
     from ibtestbed.cli.progress import Progress

@@ -89,7 +89,8 @@ class TrialRun:
             self._running.add(rank)
             self._fleet.nodes[name].order("launch", **workload.launch_order(self._lab, self._trial, rank))
         while self._running and self._fleet.is_whole():
-            if not self._take_next() and now() > self._give_up_at:
+            self._take_next()
+            if now() > self._give_up_at and self._fleet.inbox.empty():
                 return "finished" if self._failed else "hung"
             self._schedule.send_due()
         return "finished"
@@ -108,16 +109,15 @@ class TrialRun:
         if not self._fleet.is_whole():
             raise LabError("an agent died, or its lease ran out")
 
-    def _take_next(self) -> bool:
+    def _take_next(self) -> None:
         try:
             message = self._fleet.inbox.get(timeout=0.05)
         except queue.Empty:
-            return False
+            return
         if message.body["event"] == "fault":
             self._schedule.take(message)
         elif message.body["trial"] == self._trial.id:
             self._take_from_rank(message, message.body["rank"])
-        return True
 
     def _take_from_rank(self, message: Message, rank: int) -> None:
         if message.body["event"] == "exit":

@@ -10,6 +10,7 @@ from ibtestbed.analysis.timeline import Timeline
 
 JOB, HIT, QUIET = "#1f6fb2", "#c8372d", "#9aa5b1"
 _MOST_POINTS = 1500
+_STEP_TICKS_MS = [digit * 10**power for power in range(7) for digit in (1, 3)]
 
 
 def _trace(x: Floats, y: Floats, axis: str, name: str, colour: str, **style: object) -> dict[str, Any]:
@@ -68,7 +69,7 @@ def timeline_figure(timeline: Timeline, baseline: Timeline | None) -> dict[str, 
             "title": {"text": "step time (ms)"},
             "domain": [0.68, 1],
             "type": "log",
-            "minorloglabels": "complete",
+            "tickvals": _STEP_TICKS_MS,
         },
         "yaxis2": {"title": {"text": "loss"}, "domain": [0.37, 0.62], "rangemode": "tozero"},
         "yaxis3": {"title": {"text": "cable traffic (Mb/s)"}, "domain": [0, 0.31], "rangemode": "tozero"},

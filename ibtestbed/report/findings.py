@@ -47,7 +47,7 @@ def findings(summary: Summary, timelines: dict[str, Timeline], topology: Topolog
             chosen = {cable for trial in valid for f in trial.faults if f.target == BUSIEST for cable in f.cables}
             sentences[:0] = [f"The busiest cable was {' or '.join(sorted(chosen))}."] if chosen else []
             sentences += _rerouting([timelines[trial.id] for trial in valid], topology)
-            sentences += _cost(summary, valid)
+            sentences += _cost(summary, valid, timelines[valid[0].id])
         faults = timelines[trials[0].id].trial.faults
         setup = "; ".join(map(describe, faults[:3])) + (f"; and {len(faults) - 3} more" if len(faults) > 3 else "")
         found.append(Finding(scenario, setup or "no fault", sentences, list(warnings(summary, trials))))
@@ -110,8 +110,11 @@ def _recovered_in_place(trial: TrialSummary) -> bool:
     return all((fault.started_s or 0) + (fault.recovery_s or 0) + 1 < (fault.reverted_s or 0) for fault in trial.faults)
 
 
-def _cost(summary: Summary, trials: list[TrialSummary]) -> Iterator[str]:
+def _cost(summary: Summary, trials: list[TrialSummary], first: Timeline) -> Iterator[str]:
     sentence = f"The longest stall was {show_seconds(median(values(trials, 'stall_s')))}"
+    if len(trials) == 1 and first.progress.completed:
+        slowest = first.progress.step_times_s.argmax()
+        sentence += f" (at {first.progress.finished_s[slowest] - first.progress.step_times_s[slowest]:.1f} s)"
     if ratios := [own / base for own, base in baseline_pairs(summary, trials, "throughput_per_s") if base]:
         sentence += f", and throughput was {median(ratios):.0%} of the baseline's"
     yield sentence + ("." if len(trials) == 1 else " (medians).")
@@ -123,7 +126,7 @@ def _cost(summary: Summary, trials: list[TrialSummary]) -> Iterator[str]:
             early = ", with the fault still in place" if all(map(_recovered_in_place, alike)) else ""
             yield f"It was back to full speed {time} after the injection{early}{some}."
         elif status == "unaffected":
-            yield f"The fault did not slow it enough to count a recovery{some}."
+            yield f"It kept its speed through the injection{some}."
         elif status == "censored":
             yield f"It was not seen to recover{some}."
     for integrity, sentence in _WEIGHTS.items():
