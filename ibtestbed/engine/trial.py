@@ -76,6 +76,8 @@ class TrialRun:
                 finally:
                     self._clean_up()
         except LabError as error:
+            if isinstance(error.__context__, KeyboardInterrupt):
+                raise error.__context__ from None  # A clean-up that fails must not cancel the interrupt.
             ending, reason = "broken", str(error)
         finally:
             after = _cpu_stall(first)
