@@ -3,6 +3,7 @@
 import os
 import subprocess
 from collections.abc import Sequence
+from ctypes.util import find_library
 from pathlib import Path
 
 from ibtestbed.errors import LabError
@@ -16,9 +17,12 @@ _FOR_TESTS = {"chromium": "chromium", "victoria-metrics": "victoria-metrics"}
 def needed(for_tests: bool) -> list[str]:
     requirements.require_linux()
     others = _SERVERS | (_FOR_TESTS if for_tests else {})
-    return requirements.missing_packages() + [
-        package for package, program in others.items() if not find_program(program)
-    ]
+    libraries = ["libatomic1"] if for_tests and not find_library("atomic") else []  # For Playwright's driver.
+    return (
+        requirements.missing_packages()
+        + libraries
+        + [package for package, program in others.items() if not find_program(program)]
+    )
 
 
 def install(packages: Sequence[str]) -> None:
