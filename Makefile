@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo setup test lint test-install bench dev-setup
+.PHONY: demo setup test lint test-install soak bench dev-setup
 
 demo: setup
 	$(BIN)/ibtestbed run demo
@@ -22,6 +22,9 @@ lint: .venv/.installed-dev
 
 test-install: dev-setup
 	$(BIN)/pytest -m install
+
+soak: dev-setup
+	$(BIN)/pytest -m soak
 
 bench: setup
 	$(BIN)/python benchmarks/run.py

@@ -49,7 +49,7 @@ class Firmware:
         self._managers.start(master)
         self._await("OpenSM did not bring the ports up", lambda now: all(p.is_active for p in now.ports.values()))
         for name in standbys:
-            self._managers.start(name)
+            self._managers.join(name, self._simulator.subnet())
         self._follow(self._simulator.subnet())
         wanted = {master: "master"} | dict.fromkeys(standbys, "standby")
         self._await("the subnet managers did not agree on a master", lambda now: self._managers.roles(now) == wanted)

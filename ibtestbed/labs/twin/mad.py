@@ -105,7 +105,9 @@ class Client:
         # For a source of 0, ibsim fills in the client's own LID.
         source, queue_pair = (_PERMISSIVE_LID, 0) if group == _DIRECTED else (0, socket.htonl(1))
         self._data.send(_PACKET.pack(socket.htons(lid), socket.htons(source), queue_pair, queue_pair, 0, 256, mad))
-        *_, status, _, answer = _PACKET.unpack(self._data.recv(_PACKET.size))
+        answer = b""
+        while answer[16:18] != header[16:18]:  # A late answer to the slot's last holder has another attribute.
+            *_, status, _, answer = _PACKET.unpack(self._data.recv(_PACKET.size))
         if status or int.from_bytes(answer[4:6]) & 0x7FFF:
             raise ConnectionError(f"ibsim did not answer attribute {attribute:#x} at LID {lid}")
         return bytes(answer[64:])

@@ -10,6 +10,7 @@ from pathlib import Path
 from ibtestbed.fabric.topology import Port, Topology
 from ibtestbed.labs.twin import layout
 from ibtestbed.labs.twin.dump import Subnet
+from ibtestbed.slot import wait_until
 
 # OpenSM's own timers would make a standby wait a minute.
 _CONFIG = """\
@@ -21,6 +22,7 @@ accum_log_file FALSE
 log_max_size 16
 """
 _TAKEOVER_LIMIT_S = 4.0
+_SILENT = "not answering"
 
 
 class SubnetManagers:
@@ -55,13 +57,23 @@ class SubnetManagers:
             argv, cwd=folder, env=os.environ | own, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL
         )
 
+    def join(self, name: str, subnet: Subnet) -> None:
+        """Start a standby, with the others paused until it answers.
+
+        OpenSM ignores a query that comes before it has found its own port. On hardware the query would
+        time out, but ibsim has no timeouts, and the master that sent it would never finish its sweep.
+        """
+        self._signal(signal.SIGSTOP)
+        self.start(name)
+        wait_until(lambda: self._role(name, subnet) != _SILENT, 30)
+        self._signal(signal.SIGCONT)
+
     def roles(self, subnet: Subnet) -> dict[str, str]:
         """Each one's answer to ``sminfo`` from its own host: master, standby, stopped, ..."""
         return {name: self._role(name, subnet) for name in self._names}
 
     def sweep(self) -> None:
-        for process in self._processes.values():
-            process.send_signal(signal.SIGHUP)
+        self._signal(signal.SIGHUP)
 
     def watch(self, subnet: Subnet) -> None:
         """Under ibsim a standby hangs if the master dies during a poll; a restart cures it."""
@@ -75,10 +87,14 @@ class SubnetManagers:
             self.start(alive[0])
             self._last_led = time.monotonic()
 
+    def _signal(self, number: int) -> None:
+        for process in self._processes.values():
+            process.send_signal(number)
+
     def _role(self, name: str, subnet: Subnet) -> str:
         if name not in self._processes or self._processes[name].poll() is not None:
             return "stopped"
         argv = [str(layout.ENTER), name, "sminfo", "-t", "100", str(subnet.ports[Port(name, 1)].lid)]
         answer = subprocess.run(argv, capture_output=True, text=True, check=False).stdout
         state = re.search(r"SMINFO_(\w+)", answer)
-        return state[1].lower() if state else "not answering"
+        return state[1].lower() if state else _SILENT

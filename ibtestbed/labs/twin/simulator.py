@@ -28,6 +28,7 @@ class Simulator:
         self._dump = ""
         self._subnet = Subnet()
         self._answer()
+        self.subnet()  # The first prompt comes before ibsim's sockets are open; the first answer comes after.
 
     def subnet(self) -> Subnet:
         """The same object for as long as nothing changes."""
