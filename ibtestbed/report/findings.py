@@ -14,7 +14,7 @@ from ibtestbed.report.table import baseline_pairs, values
 from ibtestbed.units import show_seconds, show_share
 
 _WEIGHTS = {
-    "identical": "The final weights were the baseline's, bit for bit",
+    "identical": "The final weights were bit for bit the baseline's",
     "within_tolerance": "The final weights were within tolerance of the baseline's, but not identical",
     "diverged": "The final weights diverged from the baseline's",
 }
@@ -72,7 +72,7 @@ def warnings(summary: Summary, trials: list[TrialSummary]) -> Iterator[str]:
 
 
 def _some(count: int, trials: int) -> str:
-    return "" if trials == 1 else f" in all {trials} trials" if count == trials else f" in {count} of {trials} trials"
+    return "" if trials == 1 else " in every trial" if count == trials else f" in {count} of {trials} trials"
 
 
 def _outcomes(trials: list[TrialSummary]) -> Iterator[str]:
@@ -122,7 +122,7 @@ def _cost(summary: Summary, trials: list[TrialSummary], first: Timeline) -> Iter
         alike = [trial for trial in trials if trial.recovery_status == status]
         some = _some(len(alike), len(trials))
         if status == "recovered":
-            time = show_seconds(median(values(alike, "recovery_s")))
+            time = ("a median of " if len(alike) > 1 else "") + show_seconds(median(values(alike, "recovery_s")))
             early = ", with the fault still in place" if all(map(_recovered_in_place, alike)) else ""
             yield f"It was back to full speed {time} after the injection{early}{some}."
         elif status == "unaffected":
