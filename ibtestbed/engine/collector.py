@@ -7,10 +7,13 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 
+from ibtestbed.campaign.plan import Trial
 from ibtestbed.engine.nodes import Node
 from ibtestbed.errors import LabError
 from ibtestbed.fabric import readings
+from ibtestbed.fabric.routes import directed_routes
 from ibtestbed.fabric.topology import Cable, Port, Topology
+from ibtestbed.faults.kinds import KINDS
 from ibtestbed.store.records import PortSample, Routing
 
 _PERIOD_S = 0.5
@@ -20,6 +23,15 @@ _TIE = 0.95
 
 # A switch (as its port 0) or an adapter's port, and whether to read its 64-bit data counters or its errors.
 _Probe = tuple[Port, bool]
+
+
+def best_observer(trial: Trial, topology: Topology) -> str:
+    """The host that keeps most switches in sight through the trial's cuts."""
+    cuts = [fault for fault in trial.faults if KINDS[fault.kind].cuts]
+    cut = {cable for fault in cuts for variant in fault.variants for cable in variant.cables}
+    return max(
+        (*topology.subnet_managers, *topology.compute), key=lambda host: len(directed_routes(topology, host, cut))
+    )
 
 
 def read_links(node: Node, topology: Topology) -> dict[Port, readings.Link]:

@@ -12,7 +12,7 @@ from typing import Protocol
 from ibtestbed import __version__, paths
 from ibtestbed.campaign.plan import Plan, Trial
 from ibtestbed.engine.ansible import Ansible
-from ibtestbed.engine.collector import active_cables
+from ibtestbed.engine.collector import active_cables, best_observer
 from ibtestbed.engine.nodes import Fleet, now
 from ibtestbed.engine.trial import TrialRun
 from ibtestbed.errors import LabError
@@ -69,9 +69,9 @@ class Run:
         self._folder = folder
         self._watcher = watcher
         self._ansible = Ansible(lab, folder.logs / "ansible.log")
-        self._observer = (*lab.topology.subnet_managers, *lab.topology.compute)[0]
+        self._observers = {trial.id: best_observer(trial, lab.topology) for trial in info.plan.trials}
         used = [host for trial in info.plan.trials for host in (*trial.job.nodes, *(f.host for f in trial.faults))]
-        self._hosts = sorted({self._observer, *used})
+        self._hosts = sorted({*self._observers.values(), *used})
         self._healthy: set[Cable] | None = None
 
     def execute(self, influx: Server) -> None:
@@ -89,18 +89,18 @@ class Run:
                 if broken or not fleet.is_whole():
                     session.close()
                     fleet = session.enter_context(closing(Fleet(self._lab, self._hosts)))
-                self._prepare(fleet)
+                self._prepare(trial, fleet)
                 problem = self._run_trial(trial, fleet, writer)
                 broken = broken + 1 if problem else 0
                 if broken == _MOST_BROKEN:
                     raise LabError(f"The testbed failed in {broken} trials in a row: {problem}.")
 
-    def _prepare(self, fleet: Fleet) -> None:
+    def _prepare(self, trial: Trial, fleet: Fleet) -> None:
         """A trial starts only on the fabric that the run started on."""
         topology = self._lab.topology
         for node in fleet.nodes.values():
             node.synchronise()
-        observer = fleet.nodes[self._observer]
+        observer = fleet.nodes[self._observers[trial.id]]
         if self._healthy is None:
             self._healthy = active_cables(observer, topology)
             if down := set(topology.cables) - self._healthy:
@@ -121,7 +121,7 @@ class Run:
                 if not isinstance(item, PortSample):
                     self._watcher.see(item)
 
-            run = TrialRun(trial, self._lab, fleet, fleet.nodes[self._observer], record, writer.log)
+            run = TrialRun(trial, self._lab, fleet, fleet.nodes[self._observers[trial.id]], record, writer.log)
             try:
                 ended = run.run()
             finally:

@@ -42,7 +42,7 @@ def test_jobs_that_fail_hang_and_crash_leave_nothing_and_spoil_nothing(bench):
 
 def test_whole_switches_are_cut_and_restored_and_a_dead_job_exits_0(bench):
     scenarios = {
-        "spine": [fault(target="spine1")],
+        "spine": [fault(target="spine1", duration="2s")],
         "leaf": [fault(target="leaf1")],
         "two-uplinks": [fault(target="leaf2:5", at="0s"), fault(target="leaf2:6", at="200ms", duration="10min")],
     }
@@ -50,6 +50,9 @@ def test_whole_switches_are_cut_and_restored_and_a_dead_job_exits_0(bench):
     trials = bench.trials()
     assert [len(trials[name]["faults"][0]["cables"]) for name in scenarios] == [3, 6, 1]
     assert all(each["verified"] for name in scenarios for each in trials[name]["faults"])
+    times = {event["phase"]: event["t"] for event in bench.lines(2) if event["event"] == "fault"}
+    read = {s["port"][0] for s in bench.lines(2, "counters.jsonl") if times["effective"] < s["t"] < times["reverted"]}
+    assert "spine2" in read, "the fabric is still read, though the master's own switch is down"
     first, second = trials["two-uplinks"]["faults"]
     assert abs(second["planned_s"] - first["planned_s"] - 0.2) < 1e-4
 
