@@ -12,7 +12,9 @@ SIGNALS = [signal.SIGINT, signal.SIGTERM, signal.SIGKILL]
 
 def start_mid_fault(bench):
     faults = [fault(duration="10min"), fault("packet_loss", "node2", duration="10min", rate="50%")]
-    run = bench.start_run({"long": faults}, steps=60, transport={"timeout": "10min"})
+    run = bench.start_run(
+        {"long": faults}, steps=100, workload={"nodes": ["node1", "node2"]}, transport={"timeout": "10min"}
+    )
     for number in range(2):
         bench.await_event(2, fault=number, phase="effective")
     return run
@@ -58,7 +60,7 @@ def test_a_throwaway_lab_leaves_no_process(bench, number):
 
 @pytest.mark.parametrize("command", [["recover"], ["run", "short.yml", "--out", "next"]], ids=["recover", "next-run"])
 def test_what_is_left_when_the_agent_and_the_watchdog_are_killed_too_is_undone(bench, command):
-    (bench.folder / "short.yml").write_text("{name: short, workload: {steps: 2}}")
+    (bench.folder / "short.yml").write_text("{name: short, workload: {steps: 2, nodes: [node1, node2]}}")
     bench.call("lab", "up")
     run = start_mid_fault(bench)
     agents = bench.processes("agent.pyz")

@@ -46,7 +46,7 @@ def test_whole_switches_are_cut_and_restored_and_a_dead_job_exits_0(bench):
         "leaf": [fault(target="leaf1")],
         "two-uplinks": [fault(target="leaf2:5", at="0s"), fault(target="leaf2:6", at="200ms", duration="10min")],
     }
-    bench.finish(bench.start_run(scenarios, steps=100, transport={"timeout": "20s"}, workload={"hang_limit": "15s"}))
+    bench.finish(bench.start_run(scenarios, steps=100, workload={"hang_limit": "5s"}))
     trials = bench.trials()
     assert [len(trials[name]["faults"][0]["cables"]) for name in scenarios] == [3, 6, 1]
     assert all(each["verified"] for name in scenarios for each in trials[name]["faults"])
