@@ -138,7 +138,7 @@ def _place(fault: Fault, options: list[tuple[Cable, ...]], also_cut: set[Cable],
             f"{fault.target!r} and another fault may both cut {shared[0]} at one time; "
             f"keep them {_MARGIN_S:g}s apart, or name different cables"
         )
-    for host in (*topology.subnet_managers, *topology.compute):
+    for host in topology.operators:
         sites = [fault.sites(topology, host, cables, also_cut) for cables in options]
         if all(sites):
             variants = tuple(Variant(cables, tuple(each or ())) for cables, each in zip(options, sites, strict=True))

@@ -62,7 +62,7 @@ def up(
 
     if topology not in TOPOLOGIES:
         raise InputError(unknown("topology", topology, TOPOLOGIES))
-    server = influx_server.from_environment() or influx_server.find_private()
+    server = influx_server.find()
     if lifecycle.find():
         out.print("A twin was up already, and is left as it is.")
     else:
@@ -89,7 +89,7 @@ def status() -> None:
     out.print(f"Cables: {len(topology.cables) - len(state.cables_down)} of {len(topology.cables)} Active")
     for problem in [*(f"{cable} is {ends}" for cable, ends in state.cables_down.items()), *state.losses]:
         out.print(f"  {problem}")
-    if server := influx_server.from_environment() or influx_server.find_private():
+    if server := influx_server.find():
         out.print(f"InfluxDB: {server.url}, database {server.bucket}")
 
 

@@ -29,9 +29,7 @@ def best_observer(trial: Trial, topology: Topology) -> str:
     """The host that keeps most switches in sight through the trial's cuts."""
     cuts = [fault for fault in trial.faults if KINDS[fault.kind].cuts]
     cut = {cable for fault in cuts for variant in fault.variants for cable in variant.cables}
-    return max(
-        (*topology.subnet_managers, *topology.compute), key=lambda host: len(directed_routes(topology, host, cut))
-    )
+    return max(topology.operators, key=lambda host: len(directed_routes(topology, host, cut)))
 
 
 def read_links(node: Node, topology: Topology) -> dict[Port, readings.Link]:
@@ -54,7 +52,7 @@ class Collector:
         self._topology = topology
         self._record = record
         switches = [Port(switch.name, 0) for switch in topology.switches]
-        adapters = [port for adapter in topology.adapters for port in topology.ports_of(adapter.name)]
+        adapters = topology.adapter_ports
         self._fast: list[_Probe] = [(port, True) for port in switches]
         self._slow: list[_Probe] = [(port, False) for port in (*switches, *adapters)] + [(p, True) for p in adapters]
         self._routing: tuple[dict[str, int], dict[str, dict[int, int]]] = ({}, {})

@@ -70,6 +70,15 @@ class Topology:
     def adapters(self) -> list[Node]:
         return [node for node in self.nodes if node.kind == "adapter"]
 
+    @property
+    def adapter_ports(self) -> list[Port]:
+        return [port for node in self.adapters for port in self.ports_of(node.name)]
+
+    @property
+    def operators(self) -> tuple[str, ...]:
+        """The hosts that can inject faults and read the fabric, those that run no job first."""
+        return (*self.subnet_managers, *self.compute)
+
     def is_switch(self, name: str) -> bool:
         return self.by_name[name].kind == "switch"
 

@@ -45,7 +45,10 @@ def _slot() -> Slot:
     return Slot(paths.home() / "influxdb")
 
 
-def find_private() -> Server | None:
+def find() -> Server | None:
+    """The user's server, else the private one that is up."""
+    if server := from_environment():
+        return server
     holder = _slot().holder()
     return Server(holder["url"]) if holder else None
 
@@ -57,7 +60,7 @@ def stop_private() -> None:
 @contextmanager
 def standing_or_throwaway() -> Iterator[Server]:
     """The user's server, else the private one that is up, else one that ends with this block or this process."""
-    if server := from_environment() or find_private():
+    if server := find():
         yield server
         return
     server = start_private(tethered=True)

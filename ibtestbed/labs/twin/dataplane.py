@@ -21,7 +21,6 @@ done
 class DataPlane:
     def __init__(self, topology: Topology) -> None:
         self._topology = topology
-        self._adapter_ports = [port for node in topology.adapters for port in topology.ports_of(node.name)]
         self._up: set[Cable] = set()
         self._lids: dict[Port, int] = {}
         self._entries: dict[tuple[str, int], Port] = {}
@@ -92,7 +91,7 @@ class DataPlane:
         self._up = up
 
     def _follow_lids(self, subnet: Subnet) -> None:
-        lids = {port: lid for port in self._adapter_ports if (lid := subnet.ports[port].lid)}
+        lids = {port: lid for port in self._topology.adapter_ports if (lid := subnet.ports[port].lid)}
         if lids == self._lids:
             return
         for host in self._topology.adapters:
