@@ -1,0 +1,3 @@
+---
+ibtestbed_clock_servers: []
+ibtestbed_clock_clients: []

@@ -1,0 +1,3 @@
+---
+ibtestbed_influxdb_address: 127.0.0.1
+ibtestbed_influxdb_port: 8086

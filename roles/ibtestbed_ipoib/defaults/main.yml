@@ -1,0 +1,2 @@
+---
+ibtestbed_ipoib_interfaces: []

@@ -1,0 +1,61 @@
+---
+- name: Install Python
+  ansible.builtin.include_role:
+    name: ibtestbed_packages
+  vars:
+    ibtestbed_packages_names: "{{ ibtestbed_python_system[ansible_facts.os_family].packages }}"
+
+- name: Make the environment
+  ansible.builtin.command:
+    argv: "{{ ibtestbed_python_readable + [program, '-m', 'venv', ibtestbed_python_folder] }}"
+    creates: "{{ ibtestbed_python_folder }}/bin/pip"
+  vars:
+    program: "{{ ibtestbed_python_system[ansible_facts.os_family].program }}"
+
+# With nowhere to fetch from, pip can only succeed by finding that nothing is lacking.
+- name: Ask whether the packages are there
+  ansible.builtin.command:
+    argv: "{{ ibtestbed_python_pip + ['--isolated', 'install', '--no-index'] + ibtestbed_python_packages }}"
+  environment:
+    PIP_CONFIG_FILE: /dev/null
+  register: ibtestbed_python_present
+  check_mode: false
+  changed_when: ansible_check_mode and ibtestbed_python_present.rc != 0
+  failed_when: false
+
+- name: Install the packages
+  when: ibtestbed_python_present.rc != 0 and not ansible_check_mode
+  block:
+    - name: Copy the wheels
+      ansible.builtin.copy:
+        src: "{{ ibtestbed_python_wheels }}/"
+        dest: "{{ ibtestbed_python_folder }}/wheels/"
+        mode: "0644"
+      when: ibtestbed_python_wheels != ''
+
+    - name: Install {{ ibtestbed_python_packages | join(', ') }}
+      ansible.builtin.command:
+        argv: >-
+          {{ ibtestbed_python_readable + ibtestbed_python_pip + ['install', '--no-cache-dir']
+          + ibtestbed_python_sources + ibtestbed_python_packages }}
+      changed_when: true
+
+    - name: Remove the wheels
+      ansible.builtin.file:
+        path: "{{ ibtestbed_python_folder }}/wheels"
+        state: absent
+      when: ibtestbed_python_wheels != ''
+
+- name: Check that PyTorch is a CUDA build
+  when: ibtestbed_python_device == 'cuda' and not ansible_check_mode
+  block:
+    - name: Ask PyTorch for its CUDA version
+      ansible.builtin.command:
+        argv: ["{{ ibtestbed_python_folder }}/bin/python", -c, "import torch; print(torch.version.cuda)"]
+      register: ibtestbed_python_cuda
+      changed_when: false
+
+    - name: Refuse a CPU build
+      ansible.builtin.fail:
+        msg: The PyTorch in {{ ibtestbed_python_folder }} is a CPU build. Remove that folder, and provision from CUDA wheels
+      when: ibtestbed_python_cuda.stdout == 'None'
