@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo setup test lint test-install soak bench dev-setup
+.PHONY: demo setup test lint test-vm test-install soak bench dev-setup
 
 demo: setup
 	$(BIN)/ibtestbed run demo
@@ -11,7 +11,8 @@ setup: .venv/.installed
 	$(BIN)/ibtestbed setup
 
 test: dev-setup lint
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses=2 --dist=loadfile -m 'not (alone or install or soak or vm)'
+	$(BIN)/pytest -m alone
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .
@@ -19,6 +20,10 @@ lint: .venv/.installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	ANSIBLE_ROLES_PATH=roles LC_ALL=C.UTF-8 $(BIN)/ansible-lint --offline --strict playbooks roles inventory
+
+test-vm: dev-setup
+	$(BIN)/ibtestbed setup --vm
+	$(BIN)/pytest -m vm
 
 test-install: dev-setup
 	$(BIN)/pytest -m install

@@ -21,6 +21,7 @@ from rich.table import Table
 
 from ibtestbed.engine.ansible import Ansible
 from ibtestbed.fabric.builtin import DEFAULT, TOPOLOGIES
+from ibtestbed.labs import holder
 from ibtestbed.labs.twin import lifecycle
 from ibtestbed.slot import wait_until
 from ibtestbed.store.records import StepFinished, TrialEnded
@@ -118,7 +119,7 @@ def plain_playbook_s(folder: Path) -> tuple[list[float], list[float]]:
         assert lab
         for _ in range(PLAIN_SHOTS):
             planned = time.time()
-            results = Ansible(lab, folder / "plain.log").play(
+            results = Ansible(lab.inventory, folder / "plain.log").play(
                 [{"hosts": "sm1", "gather_facts": False, "tasks": tasks}], {}
             )
             started.append(float(results[0][1]["stdout"]) - planned)
@@ -126,7 +127,7 @@ def plain_playbook_s(folder: Path) -> tuple[list[float], list[float]]:
     finally:
         load.terminate()
         load.wait()
-        lifecycle.down()
+        holder.down()
     return started, confirmed
 
 

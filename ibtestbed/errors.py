@@ -1,7 +1,7 @@
 """The failures that a user is told about in words, each with its exit code."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 
 class IbtestbedError(Exception):
@@ -20,6 +20,12 @@ class LabError(IbtestbedError):
     """The testbed itself failed."""
 
     exit_code = 3
+
+
+def refuse(problems: Mapping[str, str]) -> None:
+    """Name every host that has one, if any does."""
+    if lines := [f"{host}: {problem}." for host, problem in problems.items() if problem]:
+        raise LabError("\n".join(lines))
 
 
 def unknown(what: str, word: str, choices: Iterable[str], meant: str | None = None) -> str:

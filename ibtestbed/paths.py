@@ -16,6 +16,11 @@ def home() -> Path:
     return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "ibtestbed"
 
 
+def cache() -> Path:
+    """What can be built again. Every state folder shares it."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "ibtestbed"
+
+
 def search_path() -> str:
     """PATH with the sbin folders, which hold the InfiniBand tools and which ordinary users lack."""
     return os.pathsep.join([os.environ.get("PATH", os.defpath), "/usr/sbin", "/sbin"])

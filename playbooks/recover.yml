@@ -1,6 +1,6 @@
 ---
 - name: Undo whatever is still injected
-  hosts: all
+  hosts: ibtestbed_nodes
   gather_facts: false
   tasks:
     - name: Run the undo journal

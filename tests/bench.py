@@ -32,11 +32,13 @@ def query(url, text):
 
 
 class Bench:
-    def __init__(self, folder):
+    def __init__(self, folder, enter=()):
         self.folder = folder
+        self.enter = enter
         self.out = folder / "run"
         self.env = os.environ | {"IBTESTBED_HOME": str(folder / "home")}
         self._started = []
+        self._run = None
 
     def __enter__(self):
         return self
@@ -49,39 +51,51 @@ class Bench:
             self.call("lab", "down")
 
     def start(self, *arguments, **options):
-        argv = [sys.executable, "-m", "ibtestbed", *map(str, arguments)]
-        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+        argv = [*self.enter, sys.executable, "-m", "ibtestbed", *map(str, arguments)]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
         self._started.append(subprocess.Popen(argv, env=self.env, cwd=self.folder, **pipes, **options))
+        if self.out in arguments:
+            self._run = self._started[-1]
         return self._started[-1]
 
-    def finish(self, process, code=0):
-        output = process.communicate(timeout=400)[0]
+    def finish(self, process, code=0, typed=None):
+        output = process.communicate(typed, timeout=1800)[0]
         self._started.remove(process)
         assert code is None or process.returncode == code, output
         assert "Traceback" not in output, output
         return output
 
-    def call(self, *arguments, code=0):
-        return self.finish(self.start(*arguments), code)
+    def call(self, *arguments, code=0, typed=None):
+        # With no terminal of its own, it cannot ask the developer's for a password.
+        return self.finish(self.start(*arguments, start_new_session=True), code, typed)
 
     def on(self, node, *command, code=0):
         return self.call("lab", "exec", node, "--", *command, code=code)
 
-    def start_run(self, scenarios, steps=100, workload=(), **campaign):
+    def write(self, name, content):
+        (self.folder / name).write_text(content if isinstance(content, str) else json.dumps(content))
+        return name
+
+    def write_campaign(self, scenarios, steps=100, workload=(), **campaign):
         """`scenarios` maps each name to its faults, or to the whole scenario."""
         listed = [{"name": name} | (s if isinstance(s, dict) else {"faults": s}) for name, s in scenarios.items()]
-        text = json.dumps(
-            {"name": "test", "workload": {"steps": steps, **dict(workload)}, "scenarios": listed, **campaign}
-        )
-        (self.folder / "campaign.yml").write_text(text)
-        return self.start("run", "campaign.yml", "--out", self.out, start_new_session=True)
+        workload = {"steps": steps, **dict(workload)}
+        return self.write("campaign.yml", {"name": "test", "workload": workload, "scenarios": listed, **campaign})
+
+    def start_run(self, scenarios, options=(), **campaign):
+        file = self.write_campaign(scenarios, **campaign)
+        return self.start("run", file, "--out", self.out, *options, start_new_session=True)
 
     def lines(self, trial, name="events.jsonl"):
         text = "".join(file.read_text() for file in self.out.glob(f"trials/{trial:03d}-*/{name}"))
         return [json.loads(line) for line in text.splitlines(keepends=True) if line.endswith("\n")]
 
-    def await_event(self, trial, **fields):
-        eventually(lambda: any(fields.items() <= event.items() for event in self.lines(trial)), 200)
+    def await_event(self, trial, timeout_s=200, **fields):
+        def has_come():
+            return any(fields.items() <= event.items() for event in self.lines(trial))
+
+        eventually(lambda: has_come() or self._run.poll() is not None, timeout_s)
+        assert has_come(), self.finish(self._run, code=None)
 
     def trials(self):
         return {trial["scenario"]: trial for trial in json.loads((self.out / "summary.json").read_text())["trials"]}

@@ -1,16 +1,18 @@
 import os
 import shutil
+from contextlib import closing
 
 import pytest
 from hypothesis import settings
 from playwright.sync_api import sync_playwright
 
 from tests.bench import Bench
+from tests.sshcluster import SshCluster
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
-for name in [name for name in os.environ if name.startswith("IBTESTBED_")]:
+for name in [name for name in os.environ if name.startswith(("IBTESTBED_", "SLURM_"))]:
     del os.environ[name]
 
 
@@ -18,6 +20,12 @@ for name in [name for name in os.environ if name.startswith("IBTESTBED_")]:
 def bench(tmp_path):
     with Bench(tmp_path) as bench:
         yield bench
+
+
+@pytest.fixture
+def cluster(tmp_path_factory):
+    with closing(SshCluster(tmp_path_factory.mktemp("cluster"))) as cluster:
+        yield cluster
 
 
 @pytest.fixture(scope="session")

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from ibtestbed.campaign.load import load
 from ibtestbed.fabric.topology import Port
+from ibtestbed.labs.twin.lifecycle import SCOPE
 from ibtestbed.store import records
 from ibtestbed.store.runfolder import RunFolder, TrialRecord
 
@@ -13,7 +14,7 @@ FAULT = "{kind: link_down, target: 'leaf1:5', at: 2s, duration: 3s}"
 
 def plan(faults=FAULT, steps=101, expect="null", name="cut"):
     text = f"name: t\nworkload: {{steps: {steps}}}\nscenarios: [{{name: {name}, faults: [{faults}], expect: {expect}}}]"
-    return load(text.encode(), "t.yml", ["ports", "wire"])[1]
+    return load(text.encode(), "t.yml", lambda: SCOPE)[1]
 
 
 def info(plan):

@@ -11,80 +11,103 @@ import shutil
 import sys
 import threading
 import time
-from typing import Any
+from typing import Any, NoReturn
 
-from . import serve, steps
-from .folder import Session, take_lock
+from . import claim, serve, steps
+from .folder import Session, wait_for
 
+GREETING = b"ibtestbed agent\n"  # What comes before it is the login shell's.
 _TAIL_S = 0.05
+_HANDOVER_S = 5.0
 
 
-def attach(session: Session, offset: int) -> None:
-    if not session.path.exists():
-        _open(session)
-    out = threading.Lock()
+class Line:
+    def __init__(self, session: Session, offset: int, is_new: bool, lease_s: float, manager: str, user: str) -> None:
+        self._session = session
+        self._offset = offset
+        self._lease_s = lease_s
+        self._out = threading.RLock()
+        if is_new and not session.path.exists():
+            self._open(manager, user)
 
-    def send(line: bytes) -> None:
-        with out:
-            sys.stdout.buffer.write(line)
+    def serve(self) -> NoReturn:
+        self._write(b"\n" + GREETING)
+        if not self._session.spool.exists():
+            self._end({"over": "its agent has gone"})
+        threading.Thread(target=self._tail, daemon=True).start()
+        commands = os.fdopen(os.open(self._session.commands, os.O_RDWR), "wb", buffering=0)
+        for line in sys.stdin.buffer:
+            if not line.endswith(b"\n"):
+                break
+            request = json.loads(line)
+            if request["do"] == "ping":
+                self._ping(request)
+            elif request["do"] == "run":
+                threading.Thread(target=self._run, args=(request,), daemon=True).start()
+            elif request["do"] == "end":
+                self._session.end()
+                wait_for(lambda: not self._session.has("serve"), _HANDOVER_S)
+                break
+            else:
+                commands.write(line)
+                self._send({"reply": request["id"]})
+        os._exit(0)  # A thread may be part of the way through a write.
+
+    def _ping(self, request: dict[str, Any]) -> None:
+        """The reply comes after every event that is older than it."""
+        if live := self._session.is_live():
+            self._session.renew_lease(self._lease_s)
+        at = time.monotonic()
+        self._forward()
+        self._send({"reply": request["id"], "heard": at, "live": live})
+
+    def _run(self, request: dict[str, Any]) -> None:
+        began = time.monotonic()
+        code, output = steps.run(request["argv"])
+        self._send({"reply": request["id"], "at": (began + time.monotonic()) / 2, "code": code, "output": output})
+
+    def _tail(self) -> None:
+        while True:
+            over = not self._session.has("serve") and not self._session.has("watchdog")
+            self._forward()
+            if over:
+                self._end({"over": "its agent died, or its lease ran out"})
+            time.sleep(_TAIL_S)
+
+    def _forward(self) -> None:
+        with self._out, self._session.spool.open("rb") as spool:
+            spool.seek(self._offset)
+            whole, newline, _ = spool.read().rpartition(b"\n")
+            self._offset += len(whole + newline)
+            self._write(whole + newline)
+
+    def _send(self, message: dict[str, object]) -> None:
+        self._write(json.dumps(message).encode() + b"\n")
+
+    def _write(self, data: bytes) -> None:
+        with self._out:
+            sys.stdout.buffer.write(data)
             sys.stdout.buffer.flush()
 
-    def reply(request: dict[str, Any]) -> None:
-        began = time.monotonic()
-        code, output = steps.run(request["argv"]) if "argv" in request else (0, "")
-        answer = {
-            "reply": request["id"],
-            "at": (began + time.monotonic()) / 2,
-            "code": code,
-            "output": output,
-        }
-        send(json.dumps(answer).encode() + b"\n")
+    def _end(self, message: dict[str, object]) -> NoReturn:
+        with self._out:
+            self._send(message)
+            os._exit(0)
 
-    def tail() -> None:
-        with session.spool.open("rb") as spool:
-            spool.seek(offset)
-            unfinished = b""
-            while True:
-                whole, newline, unfinished = (unfinished + spool.read()).rpartition(b"\n")
-                if newline:
-                    send(whole + newline)
-                time.sleep(_TAIL_S)
-
-    threading.Thread(target=tail, daemon=True).start()
-    commands = os.fdopen(os.open(session.commands, os.O_RDWR), "wb", buffering=0)
-    for line in sys.stdin.buffer:
-        request = json.loads(line)
-        if request["do"] == "ping":
-            if not _is_served(session):
-                session.end()
-                send(b'{"over": true}\n')
-                break
-            session.renew_lease()
-            reply(request)
-        elif request["do"] == "run":
-            threading.Thread(target=reply, args=(request,), daemon=True).start()
-        elif request["do"] == "end":
-            session.end()
-            break
-        else:
-            commands.write(line)
-    os._exit(0)  # A thread may be part of the way through a write.
-
-
-def _is_served(session: Session) -> bool:
-    with (session.path / "serving").open("ab") as lock:
-        return session.is_live() and not take_lock(lock)
-
-
-def _open(session: Session) -> None:
-    folder = session.folder
-    for path in folder.sessions.iterdir():
-        if not Session(folder, path.name).is_live() and not any(folder.undo.iterdir()):
-            shutil.rmtree(path, ignore_errors=True)
-    session.path.mkdir()
-    session.spool.touch()
-    os.mkfifo(session.commands)
-    session.renew_lease()
-    with (session.path / "serving").open("ab") as lock:
-        take_lock(lock)
-        serve.start("serve", session, keep=lock)
+    def _open(self, manager: str, user: str) -> None:
+        session, folder = self._session, self._session.folder
+        wait_for(lambda: claim.holder() is None, _HANDOVER_S)
+        if not (held := claim.take(user)):
+            self._write(b"\n" + GREETING)
+            self._end({"over": f"a campaign of {claim.holder() or 'another user'} is running on it"})
+        if not any(folder.undo.iterdir()):
+            for path in folder.sessions.iterdir():
+                shutil.rmtree(path, ignore_errors=True)
+        session.path.mkdir()
+        session.spool.touch()
+        os.mkfifo(session.commands)
+        with session.take_post("serve") as lock, held[0], held[1]:
+            session.renew_lease(self._lease_s)
+            serve.start(
+                session, folder.command("serve", session.name, manager), [lock.fileno(), *(s.fileno() for s in held)]
+            )

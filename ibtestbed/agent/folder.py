@@ -5,11 +5,11 @@ from __future__ import annotations
 import fcntl
 import json
 import os
+import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import IO, Any
-
-LEASE_S = 3.0
 
 
 def write_json(path: Path, data: object, durable: bool = False) -> IO[str]:
@@ -22,19 +22,35 @@ def write_json(path: Path, data: object, durable: bool = False) -> IO[str]:
     if durable:
         os.fsync(file.fileno())
     draft.replace(path)
+    if durable:
+        flush(path.parent)
     return file
 
 
-def take_lock(file: IO[Any], patience_s: float = 0.0) -> bool:
+def flush(path: Path) -> None:
+    """See that a file, or a folder's list of files, would survive a power cut."""
+    handle = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(handle)
+    finally:
+        os.close(handle)
+
+
+def wait_for(condition: Callable[[], object], patience_s: float) -> bool:
     deadline = time.monotonic() + patience_s
-    while True:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            return True
-        except BlockingIOError:
-            if time.monotonic() >= deadline:
-                return False
-            time.sleep(0.002)
+    while not condition():
+        if time.monotonic() >= deadline:
+            return False
+        time.sleep(0.002)
+    return True
+
+
+def try_lock(file: IO[Any]) -> bool:
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
 
 
 def sleep_until(moment: float) -> None:
@@ -50,6 +66,9 @@ class Folder:
         for folder in (self.armed, self.undo, self.sessions):
             folder.mkdir(parents=True, exist_ok=True, mode=0o700)
 
+    def command(self, *arguments: str) -> list[str]:
+        return [sys.executable, "-IS", str(self.root / "agent.pyz"), *arguments]
+
 
 class Session:
     """One controller's use of the node."""
@@ -63,21 +82,37 @@ class Session:
         self._lease = self.path / "lease"
         self._ended = self.path / "ended"
 
-    def renew_lease(self) -> None:
-        write_json(self._lease, time.monotonic() + LEASE_S).close()
+    def renew_lease(self, lease_s: float) -> None:
+        write_json(self._lease, time.monotonic() + lease_s).close()
+
+    def take_post(self, post: str) -> IO[bytes]:
+        """Be the session's ``serve`` or ``watchdog`` for as long as the file stays open."""
+        lock = (self.path / f"{post}.lock").open("ab")
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        return lock
+
+    def has(self, post: str) -> bool:
+        try:
+            with (self.path / f"{post}.lock").open("rb") as lock:
+                fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+        except FileNotFoundError:
+            pass
+        return False
 
     def end(self) -> None:
         self._ended.touch()
 
     def is_live(self) -> bool:
-        """Once the lease has run out, no renewal brings the session back."""
+        """Once the lease has run out, or the agent has died, no renewal brings the session back."""
         try:
             if self._ended.exists():
                 return False
-            if time.monotonic() < json.loads(self._lease.read_bytes()):
+            if time.monotonic() < json.loads(self._lease.read_bytes()) and self.has("serve"):
                 return True
             self.end()
-        except FileNotFoundError:
+        except (FileNotFoundError, ValueError):  # A power cut can leave the lease empty.
             pass
         return False
 

@@ -8,10 +8,11 @@ import time
 from typing import Any
 
 from . import steps
-from .folder import Session, sleep_until, write_json
+from .folder import Session, sleep_until, wait_for, write_json
 
 _PREPARE_S = 0.2
 _CONFIRM_S = 3.0
+_LATEST_S = 1.0
 
 
 def fire(session: Session, order: dict[str, Any], cancelled: threading.Event) -> None:
@@ -20,6 +21,10 @@ def fire(session: Session, order: dict[str, Any], cancelled: threading.Event) ->
         session.emit("fault", fault=fault, phase="skipped")
         return
     try:
+        if (late_s := time.monotonic() - at) > _LATEST_S:
+            raise steps.StepError(f"its order came {late_s:.1f} s late")
+        if not wait_for(lambda: session.has("watchdog"), 1.0):
+            raise steps.StepError("no watchdog was running")
         armed = json.loads((session.folder.armed / f"{order['armed']}.json").read_bytes())
         own = [step for step in armed if step["variant"] == order["variant"]]
         # A site that someone else has changed is left alone: its undo would not be ours to run.

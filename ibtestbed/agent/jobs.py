@@ -6,6 +6,7 @@ import contextlib
 import fcntl
 import json
 import os
+import pwd
 import socket
 import subprocess
 import threading
@@ -20,14 +21,17 @@ _LONGEST_LINE = 1 << 16
 class ForkServer:
     """The server lives for as long as some agent stays connected to it."""
 
-    def __init__(self, session: Session, python: str, path: str, yielding: bool) -> None:
-        self._session = session
-        self._path = path
-        self._argv = [
-            python,
-            str(session.folder.root / "workloads" / "forkserver.py"),
-            *(["--yield"] * yielding),
-        ]
+    def __init__(self, session: Session, order: dict[str, Any]) -> None:
+        self._path = order["socket"]
+        program = session.folder.root / "workloads" / "forkserver.py"
+        self._argv = [order["python"], str(program), *(["--yield"] * order["yielding"])]
+        self._identity: dict[str, Any] = {}
+        self.env = dict(os.environ)
+        if order["user"]:  # The agent is root by sudo, and the job must not be.
+            user = pwd.getpwnam(order["user"])
+            groups = os.getgrouplist(user.pw_name, user.pw_gid)
+            self._identity = {"user": user.pw_uid, "group": user.pw_gid, "extra_groups": groups}
+            self.env.update(HOME=user.pw_dir, USER=user.pw_name, LOGNAME=user.pw_name)
         self._hold: socket.socket | None = None
 
     def hold(self) -> None:
@@ -46,7 +50,9 @@ class ForkServer:
             with socket.socket(socket.AF_UNIX) as listener:
                 listener.bind(self._path)
                 listener.listen(128)
-                subprocess.Popen(self._argv, stdin=listener.fileno(), start_new_session=True)
+                subprocess.Popen(
+                    self._argv, stdin=listener.fileno(), env=self.env, start_new_session=True, **self._identity
+                )
                 link.connect(self._path)
         return link
 
@@ -60,7 +66,7 @@ class Rank:
         server.hold()
         self._link = server.connect()
         program = session.folder.root / "workloads" / order["program"]
-        request = json.dumps({"argv": [str(program), *order["arguments"]], "env": {**os.environ, **order["env"]}})
+        request = json.dumps({"argv": [str(program), *order["arguments"]], "env": {**server.env, **order["env"]}})
         out, out_end = os.pipe()
         errors, errors_end = os.pipe()
         handles = [

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import json
+import os
 import shutil
 import sys
 from pathlib import Path
 
-from . import attach, serve, watchdog
+from . import attach, guard, serve, watchdog
 from .folder import Folder, Session, write_json
 from .steps import Step
 
 
-def arm(folder: Folder) -> None:
+def arm(folder: Folder, manager: str) -> None:
     """Keep the faults' steps, read from stdin, until the controller names the time."""
     faults: dict[str, list[Step]] = {}
     for step in json.load(sys.stdin.buffer):
@@ -24,19 +25,23 @@ def arm(folder: Folder) -> None:
         faults.setdefault(step["fault"], []).append(step)
     for name, steps in faults.items():
         write_json(folder.armed / f"{name}.json", steps).close()
+    guard.replay_at_boot(manager, folder)
 
 
 def main() -> None:
     folder = Folder(Path(sys.argv[0]).resolve().parent)
+    os.environ["PATH"] = os.environ.get("PATH", os.defpath) + ":/usr/local/sbin:/usr/sbin:/sbin"
     command, *arguments = sys.argv[1:]
     if command == "arm":
-        arm(folder)
+        arm(folder, arguments[0])
     elif command == "recover":
-        print(json.dumps(watchdog.recover(folder)))
+        print(json.dumps(watchdog.recover(folder, live_too=arguments[0] == "all")))
+    elif command == "replay":
+        sys.exit("; ".join(watchdog.recover(folder, live_too=False)["stuck"]) or None)
     elif command == "attach":
-        attach.attach(Session(folder, arguments[0]), int(arguments[1]))
+        attach.Line(Session(folder, arguments[0]), **json.loads(arguments[1])).serve()
     elif command == "serve":
-        serve.Agent(Session(folder, arguments[0])).serve()
+        serve.Agent(Session(folder, arguments[0]), arguments[1]).serve()
     elif command == "watchdog":
         watchdog.watch(Session(folder, arguments[0]))
     else:

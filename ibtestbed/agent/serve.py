@@ -6,27 +6,28 @@ import json
 import os
 import queue
 import subprocess
-import sys
 import threading
-from typing import IO, Any
+from collections.abc import Sequence
+from typing import Any
 
-from . import injector
+from . import guard, injector
 from .folder import Session
 from .jobs import ForkServer, Rank
 
 
-def start(role: str, session: Session, keep: IO[bytes] | None = None) -> subprocess.Popen[bytes]:
+def start(session: Session, argv: list[str], keep: Sequence[int] = ()) -> subprocess.Popen[bytes]:
     """Start one of the agent's processes, out of reach of the caller's signals. It holds ``keep`` open."""
     with (session.path / "agent.log").open("ab") as log:
-        argv = [sys.executable, "-IS", sys.argv[0], role, session.name]
         return subprocess.Popen(
-            argv, stdin=keep or subprocess.DEVNULL, stdout=log, stderr=log, cwd="/", start_new_session=True
+            argv, stdin=subprocess.DEVNULL, stdout=log, stderr=log, cwd="/", start_new_session=True, pass_fds=keep
         )
 
 
 class Agent:
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: Session, manager: str) -> None:
         self._session = session
+        self._watchdog = [*guard.outside_the_job(manager), *session.folder.command("watchdog", session.name)]
+        self._obeyed: set[int] = set()
         self._server: ForkServer | None = None
         self._ranks: list[Rank] = []
         self._faults: dict[str, threading.Event] = {}
@@ -40,10 +41,10 @@ class Agent:
                 orders.put(json.loads(line))
 
         threading.Thread(target=read_orders, daemon=True).start()
-        watchdog = start("watchdog", self._session)
+        watchdog = start(self._session, self._watchdog)
         while self._session.is_live():
             if watchdog.poll() is not None:
-                watchdog = start("watchdog", self._session)
+                watchdog = start(self._session, self._watchdog)
             try:
                 self._obey(orders.get(timeout=0.2))
             except queue.Empty:
@@ -51,11 +52,15 @@ class Agent:
         self._stop()
         # A watchdog that was killed just now would leave its faults behind.
         if watchdog.wait():
-            start("watchdog", self._session).wait()
+            start(self._session, self._watchdog).wait()
 
     def _obey(self, order: dict[str, Any]) -> None:
+        # After a break, the controller repeats the orders that it did not hear confirmed.
+        if order["id"] in self._obeyed:
+            return
+        self._obeyed.add(order["id"])
         if order["do"] == "warm":
-            self._server = ForkServer(self._session, order["python"], order["socket"], order["yielding"])
+            self._server = ForkServer(self._session, order)
             self._server.hold()
         elif order["do"] == "launch":
             assert self._server

@@ -1,7 +1,7 @@
 """Runs a fault's commands, and reads their effect back.
 
 A step is a dictionary: ``site``, ``stage``, the commands ``inject``, ``revert`` and ``read``, and the patterns
-``injected`` and ``reverted`` that the output of ``read`` must match.
+``injected`` and ``reverted`` that the output of ``read`` must match. An undo has ``patience_s`` to show.
 """
 
 from __future__ import annotations

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import json
+import signal
 import threading
 import time
 from pathlib import Path
 
 from . import steps
-from .folder import Folder, Session, sleep_until, take_lock
+from .folder import Folder, Session, sleep_until, try_lock, wait_for
 
 _POLL_S = 0.1
 _ATTEMPTS = 5
@@ -22,7 +23,7 @@ def undo(folder: Folder, journal: Path) -> str | None:
         return None
     with file:
         # An injector that is stuck with the lock must not keep the fault in place.
-        take_lock(file, patience_s=10.0)
+        wait_for(lambda: try_lock(file), 10.0)
         if not journal.exists():
             return None
         entry = json.load(file)
@@ -45,7 +46,7 @@ def _revert(own: list[steps.Step]) -> str | None:
                 steps.run(step["revert"])
             for step in stage:
                 try:
-                    steps.confirm(step, "reverted", 2.0)
+                    steps.confirm(step, "reverted", step["patience_s"] / _ATTEMPTS)
                 except steps.StepError as error:
                     problem = problem or str(error)
         if not problem:
@@ -54,6 +55,15 @@ def _revert(own: list[steps.Step]) -> str | None:
 
 
 def watch(session: Session) -> None:
+    # Slurm and systemd both ask before they kill.
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, lambda *_: session.end())
+    with session.take_post("watchdog"):
+        for worker in _watch(session):
+            worker.join()
+
+
+def _watch(session: Session) -> list[threading.Thread]:
     deadlines: dict[Path, float] = {}
     workers: dict[Path, threading.Thread] = {}
 
@@ -77,20 +87,24 @@ def watch(session: Session) -> None:
                 )
                 workers[journal].start()
         if not live:
-            return  # The process lasts until its workers are done.
+            return list(workers.values())
         time.sleep(_POLL_S)
 
 
-def recover(folder: Folder) -> dict[str, list[str]]:
-    """End every session, and undo whatever the journal still holds."""
-    for path in folder.sessions.iterdir():
-        Session(folder, path.name).end()
+def recover(folder: Folder, live_too: bool) -> dict[str, list[str]]:
+    """Undo what the journal holds of sessions that are over. With ``live_too``, end the others first."""
+    if live_too:
+        for path in folder.sessions.iterdir():
+            Session(folder, path.name).end()
     report: dict[str, list[str]] = {"reverted": [], "stuck": []}
     for journal in sorted(folder.undo.glob("[!.]*.json"), reverse=True):
         try:
-            own = json.loads(journal.read_bytes())["steps"]
+            entry = json.loads(journal.read_bytes())
         except FileNotFoundError:
             continue
+        if Session(folder, entry["session"]).is_live():
+            continue
+        own = entry["steps"]
         if problem := undo(folder, journal):
             commands = "; ".join(" ".join(step["revert"]) for stage in steps.stages(own) for step in stage)
             report["stuck"].append(f"{problem} (the undo is: {commands})")

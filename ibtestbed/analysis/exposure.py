@@ -10,7 +10,7 @@ from ibtestbed.fabric.topology import Cable, Port, Topology
 Paths = dict[tuple[str, str], list[Port] | None]
 
 LOOK_BACK_S = 1.0
-# Of the busiest cable's peak. Management packets put a little traffic on every cable.
+# Of the peak on the job's own host cables. Management packets put a little traffic on every cable.
 _LEAST_SHARE = 0.05
 
 
@@ -21,7 +21,7 @@ def job_paths(timeline: Timeline, topology: Topology, at_s: float) -> Paths:
         return {}
 
     def path(source: str, to: str) -> list[Port] | None:
-        return trace(topology, routing.tables, Port(source, 1), routing.lids.get(to, 0))
+        return trace(topology, routing.tables, topology.job_port(source), routing.lids.get(to, 0))
 
     # A node that its own switch has no route to is off the fabric, and cannot send either.
     pairs = permutations(timeline.trial.job.nodes, 2)
@@ -37,7 +37,9 @@ def is_exposed(timeline: Timeline, topology: Topology, fault: FaultHistory) -> b
     if "effective" not in fault.phases_s:
         return False
     started_s, last_s = fault.phases_s["started"], fault.last_moment_s
-    least = _LEAST_SHARE * timeline.peak_rate
+    # On a shared fabric, other cables may carry far more than the job does.
+    own = [timeline.traffic.get(topology.cable_at[topology.job_port(host)]) for host in timeline.trial.job.nodes]
+    least = _LEAST_SHARE * max((float(traffic.rates().max(initial=0)) for traffic in own if traffic), default=0.0)
     for start_s, end_s in [(started_s - LOOK_BACK_S, started_s), (started_s, last_s)]:
         busy = {cable for cable, traffic in timeline.traffic.items() if traffic.rate(start_s, end_s) > least}
         paths = job_paths(timeline, topology, end_s)

@@ -1,7 +1,7 @@
 """From a campaign file's bytes to its plan, or to the line of each mistake."""
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Sequence
 
 import yaml
 from pydantic import ValidationError
@@ -12,17 +12,20 @@ from ibtestbed.campaign.model import Campaign
 from ibtestbed.campaign.plan import Plan
 from ibtestbed.campaign.planner import make_plan
 from ibtestbed.errors import InputError, unknown
-from ibtestbed.fabric.builtin import TOPOLOGIES
+from ibtestbed.fabric.scope import Scope
 from ibtestbed.schema import Location, MistakeError
 
 _MOST_MISTAKES = 20
 
 
-def load(content: bytes, source: str, capabilities: Collection[str], only: Sequence[str] = ()) -> tuple[Campaign, Plan]:
+def load(
+    content: bytes, source: str, find_scope: Callable[[], Scope], only: Sequence[str] = ()
+) -> tuple[Campaign, Plan]:
+    """The lab is asked for its scope only once the file itself is sound."""
     document = read_document(content, source)
     try:
         campaign = Campaign.model_validate(document.data)
-        return campaign, make_plan(campaign, TOPOLOGIES[campaign.topology], capabilities, only)
+        return campaign, make_plan(campaign, find_scope(), only)
     except ValidationError as error:
         details = error.errors()
         # A list whose items all failed is also reported as too short.

@@ -38,8 +38,17 @@ class PlannedFault:
     at_s: float
     duration_s: float
     parameters: dict[str, float]
-    host: str  # Where its commands run.
+    host: str  # That of its first site.
     variants: tuple[Variant, ...]
+
+    @property
+    def sites(self) -> list[Site]:
+        return [site for variant in self.variants for site in variant.sites]
+
+    @property
+    def cables(self) -> set[Cable]:
+        """All that it may hit."""
+        return {cable for variant in self.variants for cable in variant.cables}
 
 
 @dataclass(frozen=True)

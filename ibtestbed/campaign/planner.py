@@ -2,14 +2,18 @@
 
 import hashlib
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import TypeVar
 
 from ibtestbed.campaign.model import Campaign, Scenario, Transport, Workload
-from ibtestbed.campaign.plan import BASELINE, Job, Plan, PlannedFault, Trial, Variant
+from ibtestbed.campaign.placement import Placement
+from ibtestbed.campaign.plan import BASELINE, Job, Plan, PlannedFault, Trial
 from ibtestbed.errors import InputError, unknown
-from ibtestbed.fabric.topology import Cable, Topology
-from ibtestbed.faults import targets
+from ibtestbed.fabric.builtin import TOPOLOGIES
+from ibtestbed.fabric.region import region
+from ibtestbed.fabric.scope import Scope
+from ibtestbed.fabric.topology import Topology
 from ibtestbed.faults.base import Fault
 from ibtestbed.schema import Location, MistakeError
 
@@ -21,26 +25,20 @@ _HANG_GRACE_S = 10.0
 _Part = TypeVar("_Part", Workload, Transport)
 
 
-def make_plan(campaign: Campaign, topology: Topology, capabilities: Collection[str], only: Sequence[str]) -> Plan:
+def make_plan(campaign: Campaign, scope: Scope, only: Sequence[str]) -> Plan:
     """Each repeat runs every scenario, each after its own baseline, so that drift touches all alike."""
-    _check_names(campaign)
-    _check_nodes(campaign.workload, topology, ("workload",))
-    setups = {}
+    topology = scope.topology or TOPOLOGIES[campaign.topology]
+    _check_names(campaign, only)
+    workload = _on_hosts(campaign.workload, topology, scope, ("workload",))
+    chosen = {}
     for number, scenario in enumerate(campaign.scenarios):
-        where = ("scenarios", number)
-        _check_nodes(scenario.workload, topology, (*where, "workload"))
-        job = _job(
-            _over(campaign.workload, scenario.workload),
-            _over(campaign.transport, scenario.transport),
-            topology,
-        )
-        setups[scenario.name] = job, _plan_faults(scenario, topology, capabilities, where)
-    for name in only:
-        if name != BASELINE and name not in setups:
-            raise InputError(f"--only: {unknown('scenario', name, [BASELINE, *setups])}")
-    chosen = {name: setup for name, setup in setups.items() if not only or name in only}
+        if not only or scenario.name in only:
+            where = ("scenarios", number)
+            own = scenario.workload and _on_hosts(scenario.workload, topology, scope, (*where, "workload"))
+            job = _job(_over(workload, own), _over(campaign.transport, scenario.transport), topology)
+            chosen[scenario.name] = job, _plan_faults(scenario, Placement(topology, scope), where)
     if not chosen or BASELINE in only:
-        chosen = {BASELINE: (_job(campaign.workload, campaign.transport, topology), ()), **chosen}
+        chosen = {BASELINE: (_job(workload, campaign.transport, topology), ()), **chosen}
 
     trials: list[Trial] = []
 
@@ -62,11 +60,15 @@ def make_plan(campaign: Campaign, topology: Topology, capabilities: Collection[s
             if faults:
                 add(name, repeat, job, faults, baselines[job])
     expectations = {s.name: s.expect.expectations() for s in campaign.scenarios if s.expect and s.name in chosen}
-    return Plan(campaign.name, topology, tuple(trials), expectations)
+    hit = {cable for _, faults in chosen.values() for fault in faults for cable in fault.cables}
+    return Plan(campaign.name, region(topology, hit), tuple(trials), expectations)
 
 
-def _check_names(campaign: Campaign) -> None:
+def _check_names(campaign: Campaign, only: Sequence[str]) -> None:
     names = [scenario.name for scenario in campaign.scenarios]
+    for name in only:
+        if name != BASELINE and name not in names:
+            raise InputError(f"--only: {unknown('scenario', name, [BASELINE, *names])}")
     for number, name in enumerate(names):
         if name == BASELINE:
             raise MistakeError(
@@ -76,13 +78,19 @@ def _check_names(campaign: Campaign) -> None:
             raise MistakeError(f"repeated scenario name {name!r}", "scenarios", number, "name")
 
 
-def _check_nodes(workload: Workload | None, topology: Topology, where: Location) -> None:
-    nodes = (workload and workload.nodes) or ()
+def _on_hosts(workload: Workload, topology: Topology, scope: Scope, where: Location) -> Workload:
+    """With the lab's own names for its nodes."""
+    if workload.nodes is None:
+        if len(topology.compute) < 2:
+            raise MistakeError(f"a job needs two nodes, and this lab has only {topology.compute[0]}", *where)
+        return workload
+    nodes = tuple(map(scope.rename, workload.nodes))
     for number, node in enumerate(nodes):
         if node not in topology.compute:
-            raise MistakeError(unknown("node", node, topology.compute), *where, "nodes", number)
+            raise MistakeError(unknown("node", node, [*topology.compute, *scope.aliases]), *where, "nodes", number)
         if node in nodes[:number]:
             raise MistakeError(f"repeated node {node!r}; each runs one rank", *where, "nodes", number)
+    return workload.model_copy(update={"nodes": nodes})
 
 
 def _over(base: _Part, override: _Part | None) -> _Part:
@@ -104,46 +112,38 @@ def _job(workload: Workload, transport: Transport, topology: Topology) -> Job:
     )
 
 
-def _plan_faults(
-    scenario: Scenario, topology: Topology, capabilities: Collection[str], where: Location
-) -> tuple[PlannedFault, ...]:
+def _plan_faults(scenario: Scenario, placement: Placement, where: Location) -> tuple[PlannedFault, ...]:
     faults = scenario.faults
-    options = []
-    for number, fault in enumerate(faults):
-        if fault.needs not in capabilities:
-            raise MistakeError(f"this lab cannot produce {fault.kind!r}", *where, "faults", number, "kind")
+
+    @contextmanager
+    def blaming_target(number: int) -> Iterator[None]:
         try:
-            options.append(targets.candidates(topology, fault.target))
+            yield
         except ValueError as error:
             raise MistakeError(str(error), *where, "faults", number, "target") from None
+
+    options = []
+    for number, fault in enumerate(faults):
+        if fault.needs not in placement.scope.capabilities:
+            message = f"this lab cannot produce {fault.kind!r}; --only runs the other scenarios"
+            raise MistakeError(message, *where, "faults", number, "kind")
+        with blaming_target(number):
+            options.append(placement.options(fault))
     planned = []
     for number, fault in enumerate(faults):
         cuts = [n for n, other in enumerate(faults) if n != number and other.cuts and _overlap(fault, other)]
         also_cut = {cable for n in cuts for cables in options[n] for cable in cables}
-        try:
-            planned.append(_place(fault, options[number], also_cut, topology))
-        except ValueError as error:
-            raise MistakeError(str(error), *where, "faults", number, "target") from None
+        with blaming_target(number):
+            if fault.cuts and (
+                shared := [cable for cables in options[number] for cable in cables if cable in also_cut]
+            ):
+                raise ValueError(
+                    f"{fault.target!r} and another fault may both cut {shared[0]} at one time; "
+                    f"keep them {_MARGIN_S:g}s apart, or name different cables"
+                )
+            planned.append(placement.place(fault, options[number], also_cut))
     return tuple(planned)
 
 
 def _overlap(one: Fault, other: Fault) -> bool:
     return one.at < other.at + other.duration + _MARGIN_S and other.at < one.at + one.duration + _MARGIN_S
-
-
-def _place(fault: Fault, options: list[tuple[Cable, ...]], also_cut: set[Cable], topology: Topology) -> PlannedFault:
-    """Find a host that can inject the fault and undo it, whatever else is down at the time."""
-    if fault.cuts and (shared := [cable for cables in options for cable in cables if cable in also_cut]):
-        raise ValueError(
-            f"{fault.target!r} and another fault may both cut {shared[0]} at one time; "
-            f"keep them {_MARGIN_S:g}s apart, or name different cables"
-        )
-    for host in topology.operators:
-        sites = [fault.sites(topology, host, cables, also_cut) for cables in options]
-        if all(sites):
-            variants = tuple(Variant(cables, tuple(each or ())) for cables, each in zip(options, sites, strict=True))
-            return PlannedFault(fault.kind, fault.target, fault.at, fault.duration, fault.parameters(), host, variants)
-    raise ValueError(
-        f"no host could reach {fault.target!r} to undo this fault while the overlapping cuts are in place; "
-        "keep them apart in time, or name single cables"
-    )

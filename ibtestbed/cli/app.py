@@ -9,12 +9,22 @@ from typing import Annotated
 import typer
 
 from ibtestbed import __version__
-from ibtestbed.cli import campaigns, lab
+from ibtestbed.cli import campaigns, fabric, lab, provisioning
 from ibtestbed.cli.output import errors, out
 from ibtestbed.errors import IbtestbedError, LabError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (lab.setup, campaigns.init, campaigns.validate, campaigns.run, campaigns.report, lab.recover):
+for command in (
+    lab.setup,
+    campaigns.init,
+    campaigns.validate,
+    campaigns.run,
+    campaigns.report,
+    lab.recover,
+    provisioning.provision,
+    provisioning.verify,
+    fabric.fabric,
+):
     app.command()(command)
 app.add_typer(lab.app, name="lab")
 

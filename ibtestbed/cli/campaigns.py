@@ -8,20 +8,21 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from ibtestbed import paths
-from ibtestbed.cli.lab import LabKind, LabOption
 from ibtestbed.cli.output import out
+from ibtestbed.cli.venue import Venue
+from ibtestbed.cli.where import Where, with_lab_options
 from ibtestbed.errors import InputError, unknown
-from ibtestbed.labs.twin import lifecycle, requirements
+from ibtestbed.labs.twin import requirements
 
 if TYPE_CHECKING:
     from ibtestbed.campaign.model import Campaign
     from ibtestbed.campaign.plan import Plan
 
 CampaignArgument = Annotated[str, typer.Argument(help="A campaign file, or the name of a shipped campaign.")]
-_STARTERS = {"campaign.yml": "campaigns/starter.yml", "inventory.yml": "inventory/starter.yml"}
+_STARTERS = {"campaign.yml": "campaigns/starter.yml", "inventory.yml": "inventory/single-switch.yml"}
 
 
-def _load(name: str, only: Sequence[str] = ()) -> tuple["Campaign", "Plan"]:
+def _load(name: str, venue: Venue, only: Sequence[str] = ()) -> tuple["Campaign", "Plan"]:
     from ibtestbed.campaign.document import MAX_BYTES
     from ibtestbed.campaign.load import load
 
@@ -33,7 +34,7 @@ def _load(name: str, only: Sequence[str] = ()) -> tuple["Campaign", "Plan"]:
     except OSError as error:
         hint = f" As a shipped name: {unknown('campaign', name, shipped)}" if name == file.stem else ""
         raise InputError(f"Cannot read {name}: {error.strerror}.{hint}") from None
-    return load(content, name, lifecycle.CAPABILITIES, only)
+    return load(content, name, venue.scope, only)
 
 
 def init(folder: Path) -> None:
@@ -50,9 +51,15 @@ def init(folder: Path) -> None:
     out.print(f"Next: ibtestbed run {folder / 'campaign.yml'}")
 
 
-def validate(campaign: CampaignArgument, lab: LabOption = LabKind.TWIN) -> None:
-    """Check a campaign, and touch nothing."""
-    checked, plan = _load(campaign)
+@with_lab_options
+def validate(where: Where, campaign: CampaignArgument) -> None:
+    """Check a campaign, and touch nothing. On a cluster, show its blast radius."""
+    from ibtestbed.cli import blast
+
+    venue = Venue(where)
+    checked, plan = _load(campaign, venue)
+    if venue.is_shared:
+        blast.show(plan, venue.lab)
     baselines = sum(trial.is_baseline for trial in plan.trials)
     out.print(
         f"{plan.name} is valid. Scenarios: {len(checked.scenarios)}. Repeats: {checked.repeats}. "
@@ -60,41 +67,47 @@ def validate(campaign: CampaignArgument, lab: LabOption = LabKind.TWIN) -> None:
     )
 
 
+@with_lab_options
 def run(
+    where: Where,
     campaign: CampaignArgument,
     folder: Annotated[Path | None, typer.Option("--out", help="The run folder. [default: runs/DATE-TIME]")] = None,
     only: Annotated[list[str] | None, typer.Option(help="Run this scenario and its baseline. Repeatable.")] = None,
-    lab: LabOption = LabKind.TWIN,
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="On a cluster, do not ask before injecting.")] = False,
 ) -> None:
-    """Run a campaign, on the lab that is up or else on a throwaway twin."""
+    """Run a campaign: on a cluster, on the lab that is up, or else on a throwaway twin."""
     from ibtestbed.campaign.load import resolved_text
     from ibtestbed.store.runfolder import RunFolder
 
-    checked, plan = _load(campaign, only or ())
     record = RunFolder(folder or Path("runs", time.strftime("%Y%m%d-%H%M%S")))
     record.check_unused()
+    venue = Venue(where)
+    checked, plan = _load(campaign, venue, only or ())
     requirements.require_linux()
 
-    from ibtestbed.cli import results
+    from ibtestbed.cli import blast, results
     from ibtestbed.cli.progress import Progress
-    from ibtestbed.engine.run import Run, describe_run, sole_run
+    from ibtestbed.engine.run import Run, describe_run, require_ready, sole_run
     from ibtestbed.store import influx_server
 
     influx_server.from_environment()  # A bad setting is refused before anything starts.
     started = False
     try:
-        with (
-            sole_run(),
-            lifecycle.standing_or_throwaway(plan.topology) as where,
-            influx_server.standing_or_throwaway() as influx,
-        ):
-            info = describe_run(plan, where)
-            record.create(info, resolved_text(checked))
-            started = True
-            out.print(f"Running {plan.name} on the {where.name}, into {record.path}")
-            out.print(f"InfluxDB: {influx.url}, database {influx.bucket}, run {info.id}")
-            with Progress(plan) as progress:
-                Run(info, where, record, progress).execute(influx)
+        with sole_run(), venue.open(plan.topology) as lab:
+            require_ready(plan, lab)
+            if lab.is_shared:
+                blast.show(plan, lab)
+                if not yes:
+                    blast.confirm(plan)
+            with venue.influxdb() as influx:
+                info = describe_run(plan, lab)
+                record.create(info, resolved_text(checked))
+                started = True
+                out.print(f"Running {plan.name} on the {lab.name} lab, into {record.path}")
+                if influx:
+                    out.print(f"InfluxDB: {influx.url}, database {influx.bucket}, run {info.id}")
+                with Progress(plan) as progress:
+                    Run(info, lab, record, progress).execute(influx)
     except BaseException:
         if started:
             results.show(record)

@@ -10,25 +10,29 @@ import typer
 
 from ibtestbed import paths
 from ibtestbed.cli.output import out
-from ibtestbed.errors import InputError, unknown
+from ibtestbed.cli.where import LabKind, Where, with_lab_options
+from ibtestbed.errors import InputError, refuse, unknown
 from ibtestbed.fabric.builtin import DEFAULT, TOPOLOGIES
+from ibtestbed.labs import holder
+from ibtestbed.labs.shell import WITH_SBIN
 from ibtestbed.labs.twin import install, lifecycle, requirements
+from ibtestbed.labs.vm import lifecycle as guests
+from ibtestbed.labs.vm.layout import GUESTS
 
 app = typer.Typer(no_args_is_help=True, help="Keep a lab up between commands.", rich_markup_mode=None)
 
 
-class LabKind(enum.StrEnum):
+class StandingKind(enum.StrEnum):
     TWIN = "twin"
-
-
-LabOption = Annotated[LabKind, typer.Option("--lab", help="The kind of lab.")]
+    VM = "vm"
 
 
 def setup(
+    vm: Annotated[bool, typer.Option("--vm", help="Also install what the vm lab needs.")] = False,
     tests: Annotated[bool, typer.Option("--tests", help="Also install what the test suite needs.")] = False,
 ) -> None:
     """Install the system packages that the twin needs. No service is started or enabled."""
-    if packages := install.needed(tests):
+    if packages := install.needed(tests, guests.PROGRAMS if vm else {}):
         out.print(f"Installing with apt-get, as root: {' '.join(packages)}")
         out.print("Their services will be neither started nor enabled.")
         install.install(packages)
@@ -36,47 +40,69 @@ def setup(
     out.print("The twin has all that it needs. Nothing else needs root.")
 
 
-def recover(lab: LabOption = LabKind.TWIN) -> None:
+@with_lab_options
+def recover(where: Where) -> None:
     """Undo whatever is still injected."""
+    from ibtestbed.engine import deployment
     from ibtestbed.engine.ansible import Ansible
+    from ibtestbed.labs.cluster.survey import survey_all
 
-    standing = lifecycle.find()
-    if standing is None:
-        out.print("No lab is up, so nothing is injected.")
+    failures: dict[str, str] = {}
+    if where.kind != LabKind.TWIN:
+        # A host that cannot be reached must not keep the others' faults in place.
+        cluster = where.cluster()
+        surveys, failures = survey_all(cluster.on_fabric)
+        inventory = cluster.inventory_of([survey for survey in surveys if survey.python])
+    elif standing := lifecycle.find():
+        inventory = standing.inventory
+    else:
+        out.print("No lab is up, so nothing is injected. For a cluster, give -i.")
         return
-    reverted = Ansible(standing, paths.home() / "recover.log").recover()
-    out.print(f"Reverted: {', '.join(reverted)}" if reverted else "Nothing was injected.")
+    paths.home().mkdir(parents=True, exist_ok=True)
+    if reverted := deployment.recover(Ansible(inventory, paths.home() / "recover.log"), live_too=True):
+        out.print(f"Reverted: {', '.join(reverted)}")
+    elif not failures:
+        out.print("Nothing was injected.")
+    refuse(failures)
 
 
 @app.command()
 def up(
-    topology: Annotated[str, typer.Option(help="A built-in topology.")] = DEFAULT,
+    topology: Annotated[str, typer.Option(help="A built-in topology, for the twin.")] = DEFAULT,
     sweep_on_change: Annotated[
         bool,
-        typer.Option("--sweep-on-change", help="Make OpenSM sweep after each link change, trap or no trap."),
+        typer.Option("--sweep-on-change", help="Make the twin's OpenSM sweep after each link change, trap or no trap."),
     ] = False,
-    lab: LabOption = LabKind.TWIN,
+    lab: Annotated[StandingKind, typer.Option(help="The kind of lab.")] = StandingKind.TWIN,
 ) -> None:
-    """Start a twin, and the private InfluxDB, that stay up."""
+    """Start a twin with the private InfluxDB, or bare guests, that stay up."""
     from ibtestbed.store import influx_server
 
     if topology not in TOPOLOGIES:
         raise InputError(unknown("topology", topology, TOPOLOGIES))
     server = influx_server.find()
-    if lifecycle.find():
-        out.print("A twin was up already, and is left as it is.")
+    if holder.standing(lab):
+        out.print("The lab was up already, and is left as it is.")
+    elif lab == StandingKind.VM:
+        guests.up(out.print)
     else:
         lifecycle.up(TOPOLOGIES[topology], sweep_on_change)
-    if server is None:
+    if server is None and lab == StandingKind.TWIN:
         influx_server.start_private(tethered=False)
     status()
 
 
 @app.command()
 def status() -> None:
-    """Show the lab's nodes, subnet managers, and any cable that is not healthy."""
+    """Show the lab's nodes, and on the twin its subnet managers and any cable that is not healthy."""
     from ibtestbed.store import influx_server
 
+    if machines := guests.find():
+        out.print(f"Lab: vm, up, {'under KVM' if machines.has_kvm else 'emulated'}")
+        out.print(f"Guests: {', '.join(GUESTS)}")
+        out.print(f"Inventory: {machines.inventory}")
+        out.print("The guests start bare. `ibtestbed provision` sets them up, and `ibtestbed verify` checks them.")
+        return
     lab = lifecycle.find()
     if lab is None:
         out.print("No lab is up. `ibtestbed lab up` starts one.")
@@ -96,6 +122,10 @@ def status() -> None:
 @app.command("exec", context_settings={"ignore_unknown_options": True})
 def execute(node: str, command: list[str]) -> None:
     """Run a command on a node, as in: lab exec node1 -- ibstat"""
+    if machines := guests.find():
+        if node not in GUESTS:
+            raise InputError(unknown("host", node, GUESTS))
+        os.execvp("ssh", machines.shell(node).command([*WITH_SBIN, *command]))
     standing = lifecycle.find()
     topology = standing.topology if standing else TOPOLOGIES[DEFAULT]
     if node not in (hosts := [adapter.name for adapter in topology.adapters]):
@@ -111,9 +141,9 @@ def execute(node: str, command: list[str]) -> None:
 
 @app.command()
 def down() -> None:
-    """End the twin and the private InfluxDB. InfluxDB's data is kept."""
+    """End the lab and the private InfluxDB. InfluxDB's data is kept; the guests' disks are not."""
     from ibtestbed.store import influx_server
 
-    was_up = lifecycle.down()
+    was_up = holder.down()
     influx_server.stop_private()
     out.print("The lab is down." if was_up else "No lab was up.")

@@ -1,26 +1,37 @@
 """The one place that calls ansible-runner."""
 
-import hashlib
 import json
 import os
+import shlex
+import subprocess
 import sys
 import tempfile
 import threading
-import zipfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import ansible_runner
 import yaml
 
-from ibtestbed import agent, paths
-from ibtestbed.campaign.plan import PlannedFault, Trial
+from ibtestbed import paths
 from ibtestbed.errors import LabError
-from ibtestbed.labs.lab import Lab
+from ibtestbed.labs.inventory import Inventory
 
+Event = dict[str, Any]
 Results = list[tuple[str, dict[str, Any]]]
+
+
+class PlaybookError(LabError):
+    def __init__(self, causes: str, log: Path | None) -> None:
+        super().__init__(f"Ansible failed:\n{causes}" + (f"\nSee {log}." if log else ""))
+        self.causes = causes
+
+
+def imported(playbook: str) -> dict[str, Any]:
+    return {"import_playbook": str(paths.DATA / "playbooks" / playbook)}
 
 
 def _as_data(value: object) -> object:
@@ -32,134 +43,109 @@ def _as_data(value: object) -> object:
     return {"__ansible_unsafe": value} if isinstance(value, str) else value
 
 
-def armed_name(trial: Trial, number: int) -> str:
-    """The name under which an agent keeps a fault's commands. A scenario's repeats share it."""
-    return f"s{hashlib.sha256(trial.scenario.encode()).hexdigest()[:16]}_f{number}"
+@contextmanager
+def _sockets() -> Iterator[str]:
+    """A folder for Ansible's shared SSH connections, which end with it. TMPDIR may be too long for a socket."""
+    with tempfile.TemporaryDirectory(prefix="ibtestbed-", dir="/tmp", ignore_cleanup_errors=True) as folder:
+        try:
+            yield folder
+        finally:
+            for connection in Path(folder).iterdir():
+                subprocess.run(["ssh", "-S", connection, "-O", "exit", "host"], capture_output=True, check=False)
 
 
 class Ansible:
-    def __init__(self, lab: Lab, log: Path) -> None:
-        self._lab = lab
+    def __init__(self, inventory: Inventory, log: Path | None) -> None:
+        self._inventory = inventory
         self._log = log
 
-    def deploy(self, hosts: Sequence[str]) -> list[str]:
-        """Also undoes what an earlier run left injected, and returns those ports."""
-        with tempfile.TemporaryDirectory(prefix="ibtestbed-") as folder:
-            archive = Path(folder, "agent.pyz")
-            with zipfile.ZipFile(archive, "w") as packed:
-                packed.writestr("__main__.py", "from agent.main import main\nmain()\n")
-                for source in sorted(Path(agent.__file__).parent.glob("*.py")):
-                    packed.writestr(zipfile.ZipInfo(f"agent/{source.name}"), source.read_bytes())
-            variables = {
-                "ibtestbed_deploy_hosts": hosts,
-                "ibtestbed_agent_archive": str(archive),
-                "ibtestbed_workload_files": sorted(map(str, (paths.DATA / "workloads").glob("*.py"))),
-            }
-            return _reverted(self.play([_imported("deploy.yml"), _imported("recover.yml")], variables))
-
-    def arm(self, trials: Sequence[Trial]) -> None:
-        """Hand every fault's commands to its host's agent, in one play for each kind and host."""
-        faults = {armed_name(trial, number): fault for trial in trials for number, fault in enumerate(trial.faults)}
-        groups: dict[tuple[str, str], list[dict[str, object]]] = {}
-        for name, fault in faults.items():
-            groups.setdefault((fault.kind, fault.host), []).extend(_sites(name, fault))
-        plays = [
-            _imported(f"faults/{kind}.yml") | {"vars": {"ibtestbed_arm": f"{{{{ ibtestbed_arms[{number}] }}}}"}}
-            for number, (kind, _) in enumerate(groups)
-        ]
-        nodes = self._lab.topology.by_name
-        arms = [{"host": host, "device": nodes[host].device, "sites": sites} for (_, host), sites in groups.items()]
-        if plays:
-            self.play(plays, {"ibtestbed_arms": arms})
-
-    def recover(self) -> list[str]:
-        """Undo whatever the nodes' journals still hold, and return those ports."""
-        return _reverted(self.play([_imported("recover.yml")], {}))
-
-    def play(self, plays: list[dict[str, Any]], variables: Mapping[str, object]) -> Results:
+    def play(
+        self,
+        plays: list[dict[str, Any]],
+        variables: Mapping[str, object],
+        options: Sequence[str] = (),
+        see: Callable[[Event], None] = lambda _: None,
+    ) -> Results:
         """Run a playbook to its end, and return each task's host and result."""
-        events: list[dict[str, Any]] = []
+        events: list[Event] = []
         cancelled = threading.Event()
+
+        def take(event: Event) -> None:
+            events.append(event)
+            self._write(event.get("stdout", ""))
+            see(event)
+
         # ansible-runner would hand one call's variables on to the next if they shared a folder.
-        with tempfile.TemporaryDirectory(prefix="ibtestbed-", ignore_cleanup_errors=True) as name:
+        with tempfile.TemporaryDirectory(prefix="ibtestbed-", ignore_cleanup_errors=True) as name, _sockets() as ssh:
             folder = Path(name)
-            (folder / "play.yml").write_text(yaml.safe_dump(plays))
-            (folder / "hosts.json").write_text(json.dumps(_as_data(self._lab.inventory())))
-            (folder / "vars.json").write_text(json.dumps(_as_data(variables)))
             (folder / "ansible.cfg").touch()
+            groups = {group: {"hosts": hosts} for group, hosts in self._inventory.groups.items()}
+            (folder / "play.yml").write_text(yaml.safe_dump(plays))
+            (folder / "hosts.json").write_text(json.dumps(_as_data({"all": {"children": groups}})))
+            (folder / "vars.json").write_text(json.dumps(_as_data(variables)))
+            sources = [f"--inventory={source}" for source in (*self._inventory.files, folder / "hosts.json")]
             # In a thread of its own, so that an interrupt here can end the playbook in good order.
             with ThreadPoolExecutor(1) as pool:
                 running = pool.submit(
                     ansible_runner.run,
-                    private_data_dir=name,
-                    playbook="play.yml",
-                    inventory=str(folder / "hosts.json"),
-                    cmdline="--extra-vars @vars.json",
-                    envvars=self._environment(folder),
+                    private_data_dir=str(folder),
+                    # The user's ansible.cfg, and the relative paths in the inventory, are found from here.
+                    project_dir=str(folder if self._inventory.connection_plugin else Path.cwd()),
+                    playbook=str(folder / "play.yml"),
+                    cmdline=shlex.join(
+                        [*sources, f"--extra-vars=@{folder}/vars.json", *self._inventory.options, *options]
+                    ),
+                    envvars=self._environment(folder) | {"ANSIBLE_SSH_CONTROL_PATH_DIR": ssh},
+                    passwords=dict(self._inventory.answers),
                     settings={"pexpect_timeout": 0.05},
                     quiet=True,
                     suppress_env_files=True,
-                    event_handler=events.append,
+                    event_handler=take,
                     cancel_callback=cancelled.is_set,
                 )
                 try:
                     code = running.result().rc
                 finally:
                     cancelled.set()
-        output = [event["stdout"].replace("\r\n", "\n") for event in events if event.get("stdout")]
-        with self._log.open("a", encoding="utf-8") as log:
-            log.writelines(f"{text}\n" for text in output)
         if code:
-            raise LabError(f"Ansible failed: {_first_failure(events)} See {self._log}.")
+            raise PlaybookError(self._inventory.without_secrets("\n".join(_causes(events))), self._log)
         return [(e["event_data"]["host"], e["event_data"]["res"]) for e in events if e["event"] == "runner_on_ok"]
 
+    def _write(self, text: str) -> None:
+        if self._log and text:
+            with self._log.open("a", encoding="utf-8") as log:
+                log.write(self._inventory.without_secrets(text).replace("\r\n", "\n") + "\n")
+
     def _environment(self, folder: Path) -> dict[str, str]:
-        return {
+        env = {
             "PATH": os.pathsep.join([str(Path(sys.executable).parent), paths.search_path()]),
             "LC_ALL": "C.UTF-8",
-            "ANSIBLE_CONFIG": str(folder / "ansible.cfg"),
-            "ANSIBLE_HOME": str(folder / "home"),
             "ANSIBLE_ROLES_PATH": str(paths.DATA / "roles"),
-            "ANSIBLE_CONNECTION_PLUGINS": str(self._lab.connection_plugin.parent),
             "ANSIBLE_PIPELINING": "true",
             "ANSIBLE_NOCOLOR": "true",
-            "ANSIBLE_FORKS": "3",
+            "ANSIBLE_VERBOSITY": "0",  # More would log the arguments of tasks.
+            "ANSIBLE_INVENTORY_ANY_UNPARSED_IS_FAILED": "true",
         }
+        if plugin := self._inventory.connection_plugin:
+            env["ANSIBLE_CONNECTION_PLUGINS"] = str(plugin.parent)
+            env |= {"ANSIBLE_CONFIG": str(folder / "ansible.cfg"), "ANSIBLE_HOME": str(folder), "ANSIBLE_FORKS": "3"}
+        return env
 
 
-def _imported(playbook: str) -> dict[str, Any]:
-    return {"import_playbook": str(paths.DATA / "playbooks" / playbook)}
-
-
-def _reverted(results: Results) -> list[str]:
-    reports = {host: json.loads(result["stdout"]) for host, result in results if result["changed"] and "cmd" in result}
-    if stuck := [f"on {host}, {problem}" for host, report in reports.items() for problem in report["stuck"]]:
-        raise LabError(f"A fault is still injected: {'; '.join(stuck)}. `ibtestbed recover` tries again.")
-    return [site for report in reports.values() for site in report["reverted"]]
-
-
-def _sites(name: str, fault: PlannedFault) -> list[dict[str, object]]:
-    """Each is what a fault's playbook knows as ``site``."""
-    return [
-        {
-            "id": f"{name}_{number}",
-            "fault": name,
-            "parameters": fault.parameters,
-            "variant": variant,
-            "stage": site.stage,
-            "port": str(site.port),
-            "number": str(site.port.number),
-            "route": ",".join(map(str, site.route)),
-        }
-        for variant, each in enumerate(fault.variants)
-        for number, site in enumerate(each.sites)
-    ]
-
-
-def _first_failure(events: list[dict[str, Any]]) -> str:
+def _causes(events: list[Event]) -> list[str]:
+    """The first failure on each host, else what Ansible said of the whole."""
+    causes: dict[str, str] = {}
     for event in events:
-        if event["event"] in ("runner_on_failed", "runner_on_unreachable"):
-            data = event["event_data"]
-            why = data["res"].get("stderr") or data["res"].get("msg", "")
-            return f"{data['task']!r} on {data['host']}: {str(why).strip()[:400]}."
-    return next((event["stdout"][:400] for event in events if "ERROR" in event.get("stdout", "")), "")
+        data = event.get("event_data", {})
+        if event["event"] in ("runner_on_failed", "runner_on_unreachable") and not data.get("ignore_errors"):
+            result = next((each for each in data["res"].get("results", ()) if each.get("failed")), data["res"])
+            said = [line for key in ("stdout", "stderr") for line in str(result.get(key) or "").splitlines()[-3:]]
+            why = " ".join(
+                said if result.get("rc") and said else str(result.get("msg", "its output is hidden")).split()
+            )
+            what = "it is unreachable" if event["event"] == "runner_on_unreachable" else data["task"]
+            causes.setdefault(data["host"], f"{data['host']}: {what}: {why[:600]}")
+    # An error goes on to quote the lines around it, which may hold a password.
+    lines = (line for event in events for line in event.get("stdout", "").splitlines())
+    whole = [line[:400] for line in lines if line.startswith(("[ERROR]", "[WARNING]", "Origin:"))]
+    return list(causes.values()) or list(dict.fromkeys(whole))[:8]

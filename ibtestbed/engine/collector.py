@@ -1,4 +1,4 @@
-"""Reads the fabric with the InfiniBand tools, from one host."""
+"""Records the fabric's counters and routing through a trial."""
 
 import contextlib
 import itertools
@@ -7,13 +7,12 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 
-from ibtestbed.campaign.plan import Trial
-from ibtestbed.engine.nodes import Node
+from ibtestbed.engine.nodes import now
+from ibtestbed.engine.reader import Reader
 from ibtestbed.errors import LabError
 from ibtestbed.fabric import readings
-from ibtestbed.fabric.routes import directed_routes
-from ibtestbed.fabric.topology import Cable, Port, Topology
-from ibtestbed.faults.kinds import KINDS
+from ibtestbed.fabric.routes import trace
+from ibtestbed.fabric.topology import Cable, Port
 from ibtestbed.store.records import PortSample, Routing
 
 _PERIOD_S = 0.5
@@ -25,36 +24,18 @@ _TIE = 0.95
 _Probe = tuple[Port, bool]
 
 
-def best_observer(trial: Trial, topology: Topology) -> str:
-    """The host that keeps most switches in sight through the trial's cuts."""
-    cuts = [fault for fault in trial.faults if KINDS[fault.kind].cuts]
-    cut = {cable for fault in cuts for variant in fault.variants for cable in variant.cables}
-    return max(topology.operators, key=lambda host: len(directed_routes(topology, host, cut)))
-
-
-def read_links(node: Node, topology: Topology) -> dict[Port, readings.Link]:
-    """The ports that can be reached from the node."""
-    links = readings.parse_links(node.run("iblinkinfo", "-l").output)
-    keys = {port: (topology.by_name[port.node].port_guid(port.number), port.number) for port in topology.cable_at}
-    return {port: links[key] for port, key in keys.items() if key in links}
-
-
-def active_cables(node: Node, topology: Topology) -> set[Cable]:
-    links = read_links(node, topology)
-    return {cable for cable in topology.cables if all(end in links and links[end].state == "Active" for end in cable)}
-
-
 class Collector:
     """Switch traffic and routing twice a second; errors and the adapters every two seconds."""
 
-    def __init__(self, node: Node, topology: Topology, record: Callable[[PortSample | Routing], None]) -> None:
-        self._node = node
-        self._topology = topology
+    def __init__(self, reader: Reader, record: Callable[[PortSample | Routing], None]) -> None:
+        self._reader = reader
+        self._topology = topology = reader.topology
         self._record = record
         switches = [Port(switch.name, 0) for switch in topology.switches]
         adapters = topology.adapter_ports
-        self._fast: list[_Probe] = [(port, True) for port in switches]
-        self._slow: list[_Probe] = [(port, False) for port in (*switches, *adapters)] + [(p, True) for p in adapters]
+        data: list[_Probe] = [(port, True) for port in adapters]
+        self._fast: list[_Probe] = [(port, True) for port in switches] or data
+        self._slow: list[_Probe] = [(port, False) for port in (*switches, *adapters)] + (data if switches else [])
         self._routing: tuple[dict[str, int], dict[str, dict[int, int]]] = ({}, {})
         self._bytes: dict[Port, deque[int]] = {port: deque(maxlen=_BUSY_SAMPLES) for port in topology.cable_at}
         self._guard = threading.Lock()
@@ -82,23 +63,29 @@ class Collector:
             with contextlib.suppress(LabError):
                 self._sweep(self._fast + self._slow)
 
-    def busiest(self, cables: Sequence[Cable]) -> Cable:
-        """Over the last second or so. Near ties go to the first, so that repeats choose alike."""
+    def busiest(self, cables: Sequence[Cable], hosts: Sequence[str]) -> Cable:
+        """Over the last second or so, of those on the hosts' routes: on the others, all traffic is someone else's.
+
+        Near ties go to the first, so that repeats choose alike.
+        """
+        topology, (lids, tables) = self._topology, self._routing
+        pairs = itertools.permutations(hosts, 2)
+        paths = (trace(topology, tables, topology.job_port(source), lids.get(to, 0)) for source, to in pairs)
+        routed = {topology.cable_at[port] for path in paths for port in path or ()}
+        cables = [cable for cable in cables if cable in routed] or cables
         with self._guard:
             loads = [sum(itertools.starmap(readings.increase, itertools.pairwise(self._bytes[c.a]))) for c in cables]
         return next(cable for cable, load in zip(cables, loads, strict=True) if load >= _TIE * max(loads))
 
     def _sweep(self, probes: list[_Probe]) -> None:
-        links = read_links(self._node, self._topology)
+        links = self._reader.links()
         self._read_routing(links)
         for target, extended in probes:
-            ports = [target] if target.number else self._topology.ports_of(target.node)
-            if ports[0] not in links or not links[ports[0]].lid:
+            first = target if target.number else self._topology.ports_of(target.node)[0]
+            if first not in links or not links[first].lid:
                 continue
-            lid = str(links[ports[0]].lid)
-            which = [lid, str(target.number)] if target.number else ["-a", "-l", lid]
-            answer = self._node.run("perfquery", *(["-x"] if extended else []), *which)
-            for number, counters in readings.parse_counters(answer.output).items():
+            t, ports = self._reader.counters(first, links[first].lid, extended)
+            for number, counters in ports.items():
                 if (port := Port(target.node, number)) not in links:
                     continue
                 if extended:
@@ -108,19 +95,17 @@ class Collector:
                     # These are 32 bits wide here, and stick at their maximum.
                     counters = {name: value for name, value in counters.items() if name not in readings.DATA_COUNTERS}
                 link = links[port]
-                self._record(
-                    PortSample(t=answer.t, port=port, state=link.state, rate_gbps=link.rate_gbps, counters=counters)
-                )
+                self._record(PortSample(t=t, port=port, state=link.state, rate_gbps=link.rate_gbps, counters=counters))
 
     def _read_routing(self, links: dict[Port, readings.Link]) -> None:
-        answer = self._node.run("dump_fts", "-n")
-        known = self._topology.by_guid
-        tables = {
-            known[guid].name: table for guid, table in readings.parse_tables(answer.output).items() if guid in known
-        }
+        homes = {host: self._topology.job_port(host) for host in self._topology.operators}
         # What cannot be reached just now is taken to be as it was last seen.
-        lids = {a.name: links[Port(a.name, 1)].lid for a in self._topology.adapters if Port(a.name, 1) in links}
-        routing = self._routing[0] | lids, self._routing[1] | tables
-        if routing != self._routing:
+        lids = self._routing[0] | {host: links[port].lid for host, port in homes.items() if port in links}
+        own = set(lids.values())
+        tables = {
+            switch: {lid: port for lid, port in table.items() if lid in own}
+            for switch, table in self._reader.tables().items()
+        }
+        if (routing := (lids, self._routing[1] | tables)) != self._routing:
             self._routing = routing
-            self._record(Routing(t=answer.t, lids=routing[0], tables=routing[1]))
+            self._record(Routing(t=now(), lids=routing[0], tables=routing[1]))

@@ -1,25 +1,16 @@
-"""The controller's end of the line to each node's agent."""
+"""The nodes' agents, as the controller sees them, on the run's clock."""
 
-import contextlib
-import itertools
-import json
 import queue
 import secrets
-import subprocess
-import threading
 import time
 from collections.abc import Sequence
-from concurrent.futures import Future
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any
 
+from ibtestbed.engine.line import Body, Line
 from ibtestbed.errors import LabError
 from ibtestbed.labs.lab import Host, Lab
 from ibtestbed.store.records import ClockOffset
-
-_PING_S = 0.25
-_REPLY_LIMIT_S = 20.0
-_RECONNECTS = 3
 
 _WALL_LESS_MONOTONIC = time.time() - time.monotonic()
 
@@ -34,7 +25,8 @@ class Message:
     """An event from a node's spool."""
 
     t: float
-    body: dict[str, Any]
+    host: str
+    body: Body
 
 
 @dataclass(frozen=True)
@@ -45,132 +37,70 @@ class Answer:
 
 
 class Node:
-    def __init__(self, host: Host, session: str, inbox: queue.Queue[Message]) -> None:
+    def __init__(self, host: Host, session: str, lease_s: float, inbox: queue.Queue[Message]) -> None:
         self.host = host
         self.clock = ClockOffset(offset_s=0, uncertainty_s=0)
-        self.closed = threading.Event()
-        self._session = session
+        self.heard_until = 0.0  # Every event before this moment is in the inbox, or has been.
         self._inbox = inbox
-        self._spool_offset = 0
-        self._ids = itertools.count()
-        self._waiting: dict[int, Future[dict[str, Any]]] = {}
-        self._line = threading.Lock()
-        self._process = self._attach()
-        threading.Thread(target=self._read, daemon=True).start()
-        threading.Thread(target=self._keep_lease, daemon=True).start()
+        self.line = Line(host, session, lease_s, self._take)
 
     def order(self, do: str, **details: object) -> None:
-        with self._line, contextlib.suppress(OSError, ValueError):
-            assert self._process.stdin
-            self._process.stdin.write(json.dumps({"do": do, **details}).encode() + b"\n")
-            self._process.stdin.flush()
-            return
-        raise LabError(f"the line to {self.host.name} is down")
+        self.line.send(do, **details)
 
     def run(self, *argv: str) -> Answer:
-        reply = self._ask("run", argv=argv)
+        reply = self.line.send("run", argv=argv).result()
         return Answer(reply["at"] - self.clock.offset_s, reply["code"], reply["output"])
+
+    def ping(self) -> float:
+        """The node's own clock."""
+        return float(self.line.send("ping").result()["heard"])
 
     def synchronise(self) -> None:
         """Measure the node's clock against the run's, by the quickest of a few round trips."""
         trips = []
         for _ in range(8):
-            sent, at, back = now(), self._ask("ping")["at"], now()
+            sent, at, back = now(), self.ping(), now()
             trips.append(ClockOffset(offset_s=at - (sent + back) / 2, uncertainty_s=(back - sent) / 2))
         self.clock = min(trips, key=lambda trip: trip.uncertainty_s)
 
-    def close(self) -> None:
-        self.closed.set()
-        with contextlib.suppress(LabError):
-            self.order("end")
-        try:
-            self._process.wait(5)
-        except subprocess.TimeoutExpired:
-            self._process.kill()
-
-    def _attach(self) -> "subprocess.Popen[bytes]":
-        argv = [
-            self.host.python,
-            "-IS",
-            f"{self.host.folder}/agent.pyz",
-            "attach",
-            self._session,
-            str(self._spool_offset),
-        ]
-        # A session of its own keeps Ctrl-C from cutting the line that the clean-up needs.
-        pipe = subprocess.PIPE
-        return subprocess.Popen(
-            self.host.command(argv),
-            stdin=pipe,
-            stdout=pipe,
-            stderr=subprocess.DEVNULL,
-            start_new_session=True,
-        )
-
-    def _ask(self, do: str, **details: object) -> dict[str, Any]:
-        number = next(self._ids)
-        reply = self._waiting[number] = Future()
-        try:
-            self.order(do, id=number, **details)
-            return reply.result(_REPLY_LIMIT_S)
-        except TimeoutError:
-            raise LabError(f"{self.host.name} did not answer in {_REPLY_LIMIT_S:g} s") from None
-        finally:
-            del self._waiting[number]
-
-    def _keep_lease(self) -> None:
-        while not self.closed.wait(_PING_S):
-            with contextlib.suppress(LabError):
-                self._ask("ping")
-
-    def _read(self) -> None:
-        breaks = 0
-        while True:
-            with contextlib.suppress(BrokenPipeError), self._process as process:
-                assert process.stdout
-                for line in process.stdout:
-                    if line.endswith(b"\n"):
-                        breaks = 0
-                        self._take(line)
-                self._line.acquire()  # Orders wait for the new line.
-            for reply in list(self._waiting.values()):
-                if not reply.done():
-                    reply.set_exception(LabError(f"the line to {self.host.name} broke"))
-            breaks += 1
-            given_up = self.closed.is_set() or breaks > _RECONNECTS
-            if not given_up:
-                self._process = self._attach()
-            self._line.release()
-            if given_up:
-                self.closed.set()
-                return
-
-    def _take(self, line: bytes) -> None:
-        body = json.loads(line)
-        if "over" in body:  # The agent has died, or its lease ran out.
-            self.closed.set()
-        elif "reply" not in body:
-            self._spool_offset += len(line)
-            self._inbox.put(Message(body.pop("at") - self.clock.offset_s, body))
-        elif reply := self._waiting.get(body["reply"]):
-            reply.set_result(body)
+    def _take(self, body: Body) -> None:
+        if "heard" in body:
+            self.heard_until = body["heard"] - self.clock.offset_s
+        elif "event" in body:
+            self._inbox.put(Message(body.pop("at") - self.clock.offset_s, self.host.name, body))
 
 
 class Fleet:
-    """One session with the agents of a run's hosts."""
+    """One session with the agents of a run's hosts. No other campaign can have one with any of them."""
 
-    def __init__(self, lab: Lab, hosts: Sequence[str]) -> None:
+    def __init__(self, lab: Lab, hosts: Sequence[str], job_hosts: Sequence[str]) -> None:
         session = secrets.token_hex(6)
         self.inbox: queue.Queue[Message] = queue.Queue()
-        self.nodes = {name: Node(lab.hosts[name], session, self.inbox) for name in hosts}
-        for name, node in self.nodes.items():
-            if name in lab.topology.compute:
+        self.nodes = {name: Node(lab.hosts[name], session, lab.lease_s, self.inbox) for name in hosts}
+        try:
+            for node in self.nodes.values():
+                node.line.opened.wait()
+            self.require_whole()
+            for node in map(self.nodes.__getitem__, job_hosts):
                 host = node.host
-                node.order("warm", python=host.python, socket=host.fork_server, yielding=host.shares_cores)
+                how = {"python": host.job_python, "user": host.job_user, "yielding": host.shares_cores}
+                node.order("warm", socket=host.fork_server, **how)
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def heard_until(self) -> float:
+        return min(node.heard_until for node in self.nodes.values())
 
     def is_whole(self) -> bool:
-        return not any(node.closed.is_set() for node in self.nodes.values())
+        return not any(node.line.failure or node.line.closed.is_set() for node in self.nodes.values())
+
+    def require_whole(self) -> None:
+        if not self.is_whole():
+            failures = [f"{name}: {node.line.failure}" for name, node in self.nodes.items() if node.line.failure]
+            raise LabError("; ".join(failures) or "a line was closed")
 
     def close(self) -> None:
-        for node in self.nodes.values():
-            node.close()
+        with ThreadPoolExecutor(len(self.nodes)) as pool:
+            list(pool.map(lambda node: node.line.close(), self.nodes.values()))

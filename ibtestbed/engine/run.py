@@ -11,11 +11,12 @@ from typing import Protocol
 
 from ibtestbed import __version__, paths
 from ibtestbed.campaign.plan import Plan, Trial
+from ibtestbed.engine import deployment
 from ibtestbed.engine.ansible import Ansible
-from ibtestbed.engine.collector import active_cables, best_observer
 from ibtestbed.engine.nodes import Fleet, now
+from ibtestbed.engine.reader import Reader, best_observer, cuts_of
 from ibtestbed.engine.trial import TrialRun
-from ibtestbed.errors import LabError
+from ibtestbed.errors import LabError, refuse
 from ibtestbed.fabric.topology import Cable
 from ibtestbed.labs.lab import Lab
 from ibtestbed.slot import Slot, wait_until
@@ -25,7 +26,7 @@ from ibtestbed.store.influx_writer import InfluxWriter
 from ibtestbed.store.records import Event, PortSample, RunInfo
 from ibtestbed.store.runfolder import RunFolder
 
-_SETTLE_LIMIT_S = 45.0  # OpenSM may wait for its periodic sweep before it raises a port.
+_SWEEP_LIMIT_S = 35.0  # OpenSM may wait for its periodic sweep before it raises a port.
 _MOST_BROKEN = 3
 
 
@@ -62,72 +63,97 @@ def describe_run(plan: Plan, lab: Lab) -> RunInfo:
     )
 
 
+def hosts_used(plan: Plan, lab: Lab) -> list[str]:
+    observers = {best_observer(trial, plan.topology, lab.scope.powerless) for trial in plan.trials}
+    injectors = {site.host for trial in plan.trials for fault in trial.faults for site in fault.sites}
+    return sorted({*_job_hosts(plan), *injectors, *filter(None, observers)})
+
+
+def _job_hosts(plan: Plan) -> list[str]:
+    return sorted({host for trial in plan.trials for host in trial.job.nodes})
+
+
+def require_ready(plan: Plan, lab: Lab) -> None:
+    """Before anything is touched."""
+    problems = {name: lab.hosts[name].unready for name in _job_hosts(plan)}
+    for host in map(lab.hosts.__getitem__, hosts_used(plan, lab)):
+        if host.holder:
+            problems[host.name] = f"a campaign of {host.holder} is running on it, or was {lab.lease_s:g} s ago"
+    refuse(problems)
+
+
 class Run:
     def __init__(self, info: RunInfo, lab: Lab, folder: RunFolder, watcher: Watcher) -> None:
         self._info = info
+        self._plan = info.plan
         self._lab = lab
         self._folder = folder
         self._watcher = watcher
-        self._ansible = Ansible(lab, folder.logs / "ansible.log")
-        self._observers = {trial.id: best_observer(trial, lab.topology) for trial in info.plan.trials}
-        used = [host for trial in info.plan.trials for host in (*trial.job.nodes, *(f.host for f in trial.faults))]
-        self._hosts = sorted({*self._observers.values(), *used})
+        self._ansible = Ansible(lab.inventory, folder.logs / "ansible.log")
+        self._hosts = hosts_used(info.plan, lab)
         self._healthy: set[Cable] | None = None
 
-    def execute(self, influx: Server) -> None:
+    def execute(self, influx: Server | None) -> None:
         self._watcher.begin("deploying")
-        if left := self._ansible.deploy(self._hosts):
+        if left := deployment.deploy(self._ansible, self._hosts):
             self._watcher.warn(f"An earlier run had left faults on {', '.join(left)}. They are now undone.")
-        with closing(InfluxWriter(influx, self._watcher.warn)) as writer, ExitStack() as session:
-            # The agents import torch while the faults are being armed.
-            fleet = session.enter_context(closing(Fleet(self._lab, self._hosts)))
+        with ExitStack() as servers, ExitStack() as session:
+            writer = servers.enter_context(closing(InfluxWriter(influx, self._watcher.warn))) if influx else None
+
+            def new_fleet() -> Fleet:
+                session.close()
+                return session.enter_context(closing(Fleet(self._lab, self._hosts, _job_hosts(self._plan))))
+
+            fleet = new_fleet()  # The agents import torch while the faults are being armed.
             self._watcher.begin("arming")
-            self._ansible.arm(self._info.plan.trials)
+            deployment.arm(self._ansible, self._lab, self._plan.trials)
             broken = 0
-            for trial in self._info.plan.trials:
+            for trial in self._plan.trials:
                 self._watcher.begin("preparing", trial)
                 if broken or not fleet.is_whole():
-                    session.close()
-                    fleet = session.enter_context(closing(Fleet(self._lab, self._hosts)))
-                self._prepare(trial, fleet)
-                problem = self._run_trial(trial, fleet, writer)
+                    fleet = new_fleet()
+                problem = self._run_trial(trial, fleet, self._prepare(trial, fleet), writer)
                 broken = broken + 1 if problem else 0
                 if broken == _MOST_BROKEN:
                     raise LabError(f"The testbed failed in {broken} trials in a row: {problem}.")
 
-    def _prepare(self, trial: Trial, fleet: Fleet) -> None:
+    def _prepare(self, trial: Trial, fleet: Fleet) -> Reader | None:
         """A trial starts only on the fabric that the run started on."""
-        topology = self._lab.topology
         for node in fleet.nodes.values():
             node.synchronise()
-        observer = fleet.nodes[self._observers[trial.id]]
+        topology = self._plan.topology
+        if not (observer := best_observer(trial, topology, self._lab.scope.powerless)):
+            return None
+        whole = Reader(fleet.nodes[observer], topology, ())
         if self._healthy is None:
-            self._healthy = active_cables(observer, topology)
-            if down := set(topology.cables) - self._healthy:
+            self._healthy = whole.active_cables()
+            if down := whole.visible_cables() - self._healthy:
                 self._watcher.warn(f"These cables were down before the run began: {_list(down)}.")
-        healthy = self._healthy
-        if not wait_until(lambda: healthy <= active_cables(observer, topology), _SETTLE_LIMIT_S, 0.2):
-            down = healthy - active_cables(observer, topology)
+        healthy = self._healthy & whole.visible_cables()
+        if not wait_until(lambda: healthy <= whole.active_cables(), _SWEEP_LIMIT_S + self._lab.link_up_s, 0.2):
+            down = healthy - whole.active_cables()
             raise LabError(f"These cables did not become Active again: {_list(down)}. Is a subnet manager running?")
+        return Reader(fleet.nodes[observer], topology, cuts_of(trial))
 
-    def _run_trial(self, trial: Trial, fleet: Fleet, influx: InfluxWriter) -> str:
+    def _run_trial(self, trial: Trial, fleet: Fleet, reader: Reader | None, influx: InfluxWriter | None) -> str:
         """What broke, if anything did."""
         with closing(self._folder.start_trial(trial)) as writer:
 
             def record(item: Event | PortSample) -> None:
                 writer.write(item)
-                if line := to_line(self._info, trial, item):
+                if influx and (line := to_line(self._info, trial, item)):
                     influx.add(line)
                 if not isinstance(item, PortSample):
                     self._watcher.see(item)
 
-            run = TrialRun(trial, self._lab, fleet, fleet.nodes[self._observers[trial.id]], record, writer.log)
+            run = TrialRun(trial, self._lab, fleet, reader, record, writer.log)
             try:
                 ended = run.run()
             finally:
                 if run.may_have_left_faults:
                     self._watcher.begin("undoing faults")
-                    self._ansible.recover()
+                    fleet.close()
+                    deployment.recover(self._ansible, live_too=False)
         if ended.reason:
             self._watcher.warn(f"Trial {trial.id} is invalid: {ended.reason}.")
         return ended.reason

@@ -9,6 +9,7 @@ from ibtestbed.campaign.plan import Trial
 from ibtestbed.engine import workload
 from ibtestbed.engine.collector import Collector
 from ibtestbed.engine.nodes import Fleet, Message, Node, now
+from ibtestbed.engine.reader import Reader
 from ibtestbed.engine.schedule import Schedule
 from ibtestbed.errors import LabError
 from ibtestbed.labs.lab import Lab
@@ -42,7 +43,7 @@ class TrialRun:
         trial: Trial,
         lab: Lab,
         fleet: Fleet,
-        observer: Node,
+        reader: Reader | None,
         record: Callable[[Event | PortSample], None],
         log: Callable[[int, str], None],
     ) -> None:
@@ -51,8 +52,9 @@ class TrialRun:
         self._fleet = fleet
         self._record = record
         self._log = log
-        self._collector = Collector(observer, lab.topology, record)
-        self._schedule = Schedule(trial, fleet, self._collector, record)
+        self._collector = Collector(reader, record) if reader else None
+        unguarded_until = lab.ends_at and lab.ends_at - lab.link_up_s
+        self._schedule = Schedule(trial, fleet, self._collector, record, unguarded_until)
         self._running: set[int] = set()
         self._first_steps: list[float] = []
         self._give_up_at = now() + max(_START_LIMIT_S, trial.job.hang_limit_s)
@@ -60,7 +62,7 @@ class TrialRun:
 
     @property
     def may_have_left_faults(self) -> bool:
-        return bool(self._schedule.open)
+        return self._schedule.may_be_injected
 
     def run(self) -> TrialEnded:
         """An interrupt is recorded, and raised again once the trial is cleared away."""
@@ -70,7 +72,7 @@ class TrialRun:
         before = _cpu_stall(first)
         self._record(TrialStarted(t=now(), clocks={name: node.clock for name, node in self._fleet.nodes.items()}))
         try:
-            with self._collector.running():
+            with self._collector.running() if self._collector else contextlib.nullcontext():
                 try:
                     ending = self._follow_job()
                 finally:
@@ -92,7 +94,8 @@ class TrialRun:
             self._fleet.nodes[name].order("launch", **workload.launch_order(self._lab, self._trial, rank))
         while self._running and self._fleet.is_whole():
             self._take_next()
-            if now() > self._give_up_at and self._fleet.inbox.empty():
+            # While a line is down, silence says nothing of the job.
+            if self._fleet.heard_until > self._give_up_at and self._fleet.inbox.empty():
                 return "finished" if self._failed else "hung"
             self._schedule.send_due()
         return "finished"
@@ -102,14 +105,20 @@ class TrialRun:
         for node in self._fleet.nodes.values():
             with contextlib.suppress(LabError):
                 node.order("stop")
-        deadline = now() + _CLEAN_UP_LIMIT_S
-        while (self._running or self._schedule.is_awaited()) and self._fleet.is_whole():
-            if now() > deadline:
+        deadline = now() + _CLEAN_UP_LIMIT_S + self._lab.link_up_s
+        while (awaited := self._awaited()) or not self._fleet.inbox.empty():
+            if any(self._fleet.nodes[host].heard_until > deadline for host in awaited):
                 raise LabError("the ranks or the faults did not end when they were told to")
             self._take_next()
         # A lease that ran out may have cut a fault short, though every rank has ended well.
-        if not self._fleet.is_whole():
-            raise LabError("an agent died, or its lease ran out")
+        for node in self._fleet.nodes.values():
+            node.ping()
+        self._fleet.require_whole()
+
+    def _awaited(self) -> list[str]:
+        """A line closes only after its node's last event, or when the node is given up for lost."""
+        hosts = self._schedule.awaited_hosts | {self._trial.job.nodes[rank] for rank in self._running}
+        return [host for host in hosts if not self._fleet.nodes[host].line.closed.is_set()]
 
     def _take_next(self) -> None:
         try:

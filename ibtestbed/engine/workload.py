@@ -31,7 +31,7 @@ def launch_order(lab: Lab, trial: Trial, rank: int) -> dict[str, object]:
         "LOCAL_RANK": 0,
         "WORLD_SIZE": len(job.nodes),
         "MASTER_ADDR": lab.hosts[job.nodes[0]].address,
-        "MASTER_PORT": 29500,
+        "MASTER_PORT": lab.hosts[job.nodes[0]].port,
         "GLOO_SOCKET_IFNAME": lab.hosts[job.nodes[rank]].interface,
     }
     return {

@@ -1,10 +1,11 @@
-"""Reads what ``iblinkinfo -l``, ``dump_fts -n`` and ``perfquery`` print."""
+"""Reads what ``iblinkinfo -l``, ``dump_fts -n``, ``ibroute -n`` and ``perfquery`` print."""
 
 import re
 from dataclasses import dataclass
 
 _LINK = re.compile(
-    r'^(0x[0-9a-f]+) ".*?" +(\d+) +(\d+)\[[^\]]*\] ==\( *(?:(\d+)X +([\d.]+) Gbps)?[^)]*?(\w+)/ *(\w+)\)',
+    r'^(0x[0-9a-f]+) ".*?" +(\d+) +(\d+)\[[^\]]*\] ==\( *(?:(\d+)X +([\d.]+) Gbps)?[^)]*?(\w+)/ *(\w+)\)'
+    r"(?:==> +(0x[0-9a-f]+) +(\d+) +(\d+)\[)?",
     re.MULTILINE,
 )
 _TABLE = re.compile(r"Unicast lids .*? guid (0x[0-9a-f]+) ")
@@ -27,11 +28,13 @@ class Link:
 
 
 def parse_links(text: str) -> dict[tuple[int, int], Link]:
-    """By port GUID and port number."""
+    """By port GUID and port number. A far end that has no line of its own is taken to be in the near end's state."""
     links = {}
-    for guid, lid, port, width, speed, state, physical in _LINK.findall(text):
+    for guid, lid, port, width, speed, state, physical, far_guid, far_lid, far_port in _LINK.findall(text):
         rate = int(width) * _LANE_GBPS.get(float(speed), float(speed)) if width else 0.0
         links[int(guid, 16), int(port)] = Link(int(lid), state, physical, rate)
+        if far_guid:
+            links.setdefault((int(far_guid, 16), int(far_port)), Link(int(far_lid), state, physical, rate))
     return links
 
 

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Collection, Mapping
+from typing import NamedTuple
 
 from ibtestbed.fabric.topology import Cable, Port, Topology
 
@@ -17,14 +18,19 @@ def trace(topology: Topology, tables: Mapping[str, Mapping[int, int]], source: P
     return path
 
 
-def directed_routes(topology: Topology, host: str, cut: Collection[Cable]) -> dict[str, tuple[int, ...]]:
-    """The shortest directed route from a host's first port to itself and to each switch, avoiding cut cables."""
-    routes: dict[str, tuple[int, ...]] = {host: (0,)}
-    queue = deque([Port(host, 1)])
+class Route(NamedTuple):
+    via: Port  # The host's own.
+    hops: tuple[int, ...]  # As the tools take it after -D.
+
+
+def directed_routes(topology: Topology, host: str, cut: Collection[Cable]) -> dict[str, Route]:
+    """The shortest directed route from a host to each switch, avoiding cut cables."""
+    routes: dict[str, Route] = {}
+    queue = deque((port, Route(port, (0,))) for port in topology.senders(host))
     while queue:
-        port = queue.popleft()
+        port, route = queue.popleft()
         far = topology.peer(port).node
         if topology.cable_at[port] not in cut and far not in routes and topology.is_switch(far):
-            routes[far] = (*routes[port.node], port.number)
-            queue.extend(topology.ports_of(far))
+            routes[far] = Route(route.via, (*route.hops, port.number))
+            queue.extend((onward, routes[far]) for onward in topology.ports_of(far))
     return routes

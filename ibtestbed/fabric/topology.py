@@ -1,6 +1,6 @@
 """A fabric's nodes and the cables between their ports."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal, NamedTuple
 
@@ -34,11 +34,13 @@ class Node:
     kind: Literal["switch", "adapter"]
     guid: int
     port_count: int
-    device: str | None = None
+    device: str | None = None  # What its host calls an adapter.
+    port_guids: dict[int, int] = field(default_factory=dict)
+    description: str = ""
 
     def port_guid(self, number: int) -> int:
-        """A switch's ports share its GUID; an adapter's follow on from it."""
-        return self.guid if self.kind == "switch" else self.guid + number
+        """A switch's ports share its GUID. Where none was read, an adapter's follow on from its own."""
+        return self.guid if self.kind == "switch" else self.port_guids.get(number, self.guid + number)
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,11 @@ class Topology:
     compute: tuple[str, ...]
     subnet_managers: tuple[str, ...]
     rate_gbps: float
+    # Each host's InfiniBand ports, cabled or not, and the one that its jobs use. In a built-in topology
+    # these are empty: a host is the adapter of the same name, and uses port 1.
+    host_ports: dict[str, tuple[Port, ...]] = field(default_factory=dict)
+    job_ports: dict[str, Port] = field(default_factory=dict)
+    is_partial: bool = False  # The fabric has more switches than these.
 
     @cached_property
     def by_name(self) -> dict[str, Node]:
@@ -77,7 +84,19 @@ class Topology:
     @property
     def operators(self) -> tuple[str, ...]:
         """The hosts that can inject faults and read the fabric, those that run no job first."""
-        return (*self.subnet_managers, *self.compute)
+        return tuple(dict.fromkeys((*self.subnet_managers, *self.compute)))
+
+    def rails(self, host: str) -> tuple[Port, ...]:
+        """The first is the host's port on rail 1."""
+        return self.host_ports[host] if self.host_ports else tuple(self.ports_of(host))
+
+    def job_port(self, host: str) -> Port:
+        return self.job_ports.get(host, Port(host, 1))
+
+    def senders(self, host: str) -> list[Port]:
+        """The ports that a host can send management packets from, its job's first. ibsim gives it only one."""
+        ports = dict.fromkeys([self.job_port(host), *self.host_ports.get(host, ())])
+        return [port for port in ports if port in self.cable_at]
 
     def is_switch(self, name: str) -> bool:
         return self.by_name[name].kind == "switch"

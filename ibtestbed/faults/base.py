@@ -1,7 +1,7 @@
 """What every fault kind has."""
 
 from abc import abstractmethod
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -22,6 +22,8 @@ class Site:
     port: Port
     stage: int = 0
     route: tuple[int, ...] = ()  # A directed route from the injecting host, for commands that travel in-band.
+    via: Port | None = None  # The host's port that the route starts at.
+    host: str = ""  # Where its commands run.
 
 
 class Fault(Section):
@@ -48,6 +50,11 @@ class Fault(Section):
 
     @abstractmethod
     def sites(
-        self, topology: Topology, host: str, cables: Sequence[Cable], also_cut: Collection[Cable]
+        self,
+        topology: Topology,
+        host: str,
+        cables: Sequence[Cable],
+        also_cut: Collection[Cable],
+        may_change: Callable[[Port], bool],
     ) -> list[Site] | None:
         """Where ``host`` acts to hit the cables. None if it could not undo that while ``also_cut`` are down."""

@@ -1,15 +1,9 @@
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import ClassVar
 
-from ibtestbed.fabric.routes import directed_routes
+from ibtestbed.fabric.routes import Route, directed_routes
 from ibtestbed.fabric.topology import Cable, Port, Topology
 from ibtestbed.faults.base import Fault, Site
-
-
-def _nearest_end(cable: Cable, host: str, routes: dict[str, tuple[int, ...]]) -> Port | None:
-    """Of the host's own ports, only the one that it sends from can be changed."""
-    ends = [end for end in cable if end.node in routes and (end.node != host or end.number == 1)]
-    return min(ends, key=lambda end: len(routes[end.node]), default=None)
 
 
 class LinkDown(Fault):
@@ -19,18 +13,27 @@ class LinkDown(Fault):
     cuts: ClassVar[bool] = True
 
     def sites(
-        self, topology: Topology, host: str, cables: Sequence[Cable], also_cut: Collection[Cable]
+        self,
+        topology: Topology,
+        host: str,
+        cables: Sequence[Cable],
+        also_cut: Collection[Cable],
+        may_change: Callable[[Port], bool],
     ) -> list[Site] | None:
         # The undo travels over the fabric itself, so it is planned first: from the fabric at its most
         # broken, each stage restores the cables that have an end within reach.
+        own = {port: Route(port, (0,)) for port in topology.senders(host)}
         sites: list[Site] = []
         down = list(cables)
         while down:
             routes = directed_routes(topology, host, {*down, *also_cut})
             stage = sites[-1].stage + 1 if sites else 0
-            reachable = [_nearest_end(cable, host, routes) for cable in down]
-            if not any(reachable):
+            ways = {
+                end: way for c in down for end in c if may_change(end) and (way := own.get(end, routes.get(end.node)))
+            }
+            nearest = [min(filter(ways.get, c), key=lambda end: len(ways[end].hops), default=None) for c in down]
+            if not any(nearest):
                 return None
-            sites += [Site(end, stage, routes[end.node]) for end in reachable if end]
-            down = [cable for cable, end in zip(down, reachable, strict=True) if not end]
+            sites += [Site(end, stage, ways[end].hops, ways[end].via, host) for end in nearest if end]
+            down = [cable for cable, end in zip(down, nearest, strict=True) if not end]
         return sites

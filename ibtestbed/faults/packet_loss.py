@@ -1,7 +1,7 @@
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import ClassVar
 
-from ibtestbed.fabric.topology import Cable, Topology
+from ibtestbed.fabric.topology import Cable, Port, Topology
 from ibtestbed.faults.base import Fault, Site
 from ibtestbed.units import Share
 
@@ -14,6 +14,11 @@ class PacketLoss(Fault):
     rate: Share
 
     def sites(
-        self, topology: Topology, host: str, cables: Sequence[Cable], also_cut: Collection[Cable]
+        self,
+        topology: Topology,
+        host: str,
+        cables: Sequence[Cable],
+        also_cut: Collection[Cable],
+        may_change: Callable[[Port], bool],
     ) -> list[Site] | None:
-        return [Site(cable.a) for cable in cables]
+        return [Site(cable.a, host=host) for cable in cables]

@@ -1,56 +1,62 @@
-"""What the engine knows of a lab: its fabric, and an Ansible inventory of its hosts."""
+"""What the engine knows of a lab: its fabric, its hosts, and what may be done to them."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Literal
 
-from ibtestbed.fabric.topology import Topology
+from ibtestbed.fabric.scope import Scope
+from ibtestbed.fabric.topology import Cable, Port, Topology
+from ibtestbed.labs.inventory import Inventory
+from ibtestbed.labs.shell import Shell
+
+# The systemd manager that keeps the watchdog out of the job's cgroup, and replays undos at boot.
+Guard = Literal["system", "user", "none"]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Host:
     name: str
-    enter: tuple[str, ...]  # Put before a command to run it on the host.
+    shell: Shell  # The agent's.
     address: str  # On the management network.
+    port: int = 29500  # Free, for a job's ranks to meet at.
     interface: str  # The IPoIB interface that jobs use.
-    python: str
+    python: str  # The agent's.
+    job_python: str
+    job_user: str | None = None  # If it is not the agent's.
     folder: str  # Holds the agent, the workloads and the undo journal.
     fork_server: str  # A socket; hosts that share a machine share one.
-    shares_cores: bool  # The job must give way to the injector.
+    shares_cores: bool = False  # The job must give way to the injector.
+    sudo: tuple[str, ...] = ()  # Put before an InfiniBand tool.
+    tool_options: tuple[str, ...] = ()
+    guard: Guard = "none"
+    unready: str = ""  # Why it cannot run a job.
+    holder: str | None = None  # The user whose campaign was running on it when it was asked.
 
     def command(self, argv: Sequence[str]) -> list[str]:
-        return [*self.enter, *argv]
+        return self.shell.command(argv)
+
+    def via(self, topology: Topology, port: Port) -> list[str]:
+        """The options that make a tool send from one of the host's ports."""
+        return [*self.tool_options, "-C", str(topology.by_name[port.node].device), "-P", str(port.number)]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Lab:
     name: str
     topology: Topology
+    rates: Mapping[Cable, str]
     hosts: Mapping[str, Host]
-    capabilities: tuple[str, ...]
-    connection_plugin: Path
+    scope: Scope
+    inventory: Inventory
     caveats: tuple[str, ...]  # What is emulated, in sentences for the report.
     versions: Mapping[str, str]
+    lease_s: float  # How long the nodes go on with no word from the controller.
+    link_up_s: float  # How long a link may take to come back.
+    is_shared: bool = False  # A fault may reach other people.
+    masters: Sequence[Port] = field(default_factory=tuple)  # Where each subnet's manager is, on a shared lab.
+    ends_at: float | None = None  # When the Slurm job's time is up.
 
-    def inventory(self) -> dict[str, Any]:
-        hosts = {
-            host.name: {
-                "ansible_python_interpreter": host.python,
-                "ansible_remote_tmp": f"{host.folder}/tmp",
-                "ibtestbed_enter": list(host.enter),
-                "ibtestbed_folder": host.folder,
-            }
-            for host in self.hosts.values()
-        }
-        groups = {"compute": self.topology.compute, "subnet_managers": self.topology.subnet_managers}
-        return {
-            "all": {
-                "vars": {
-                    "ansible_connection": self.connection_plugin.stem,
-                    "ibtestbed_capabilities": list(self.capabilities),
-                },
-                "hosts": hosts,
-                "children": {group: {"hosts": dict.fromkeys(names)} for group, names in groups.items()},
-            }
-        }
+
+def node_variables(python: str, folder: str) -> dict[str, str]:
+    """What the playbooks know of a host."""
+    return {"ansible_python_interpreter": python, "ibtestbed_agent_python": python, "ibtestbed_folder": folder}

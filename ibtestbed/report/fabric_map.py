@@ -6,7 +6,7 @@ from ibtestbed.analysis.exposure import LOOK_BACK_S, cables_on, job_paths
 from ibtestbed.analysis.timeline import FaultHistory, Timeline
 from ibtestbed.fabric.topology import Cable, Port, Topology
 
-WIDTH, TIER_HEIGHT = 440, 68
+_LEAST_WIDTH, _COLUMN_WIDTH, TIER_HEIGHT = 440, 68, 68
 
 
 @dataclass(frozen=True)
@@ -26,15 +26,18 @@ class FaultMap:
     changes: list[tuple[str, str, str]]  # A pair of nodes, its path before, and its path after.
 
 
-def positions(topology: Topology) -> dict[str, tuple[float, float]]:
-    """Compute nodes at the bottom, and each other node as many tiers up as it is cables away."""
-    tiers = [list(topology.compute)]
-    placed = set(topology.compute)
+def lay_out(topology: Topology) -> tuple[float, dict[str, tuple[float, float]]]:
+    """The width, and each node's place: compute nodes at the bottom, and each other node a tier up for each cable."""
+    tiers = [list(dict.fromkeys(port.node for host in topology.compute for port in topology.rails(host)))]
+    placed = set(tiers[0])
     while above := {topology.peer(port).node for name in tiers[-1] for port in topology.ports_of(name)} - placed:
         tiers.append(sorted(above))
         placed |= above
-    return {
-        name: (WIDTH * (column + 0.5) / len(tier), TIER_HEIGHT * (len(tiers) - 1 - level) + 16)
+    if apart := sorted(set(topology.by_name) - placed):
+        tiers.append(apart)
+    width = max(_LEAST_WIDTH, _COLUMN_WIDTH * max(map(len, tiers)))
+    return width, {
+        name: (width * (column + 0.5) / len(tier), TIER_HEIGHT * (len(tiers) - 1 - level) + 16)
         for level, tier in enumerate(tiers)
         for column, name in enumerate(tier)
     }

@@ -8,8 +8,8 @@ from ibtestbed.analysis.exposure import job_paths
 from ibtestbed.analysis.summary import Summary, TrialSummary
 from ibtestbed.analysis.timeline import Timeline
 from ibtestbed.campaign.plan import BASELINE, PlannedFault
+from ibtestbed.fabric.targets import BUSIEST
 from ibtestbed.fabric.topology import Topology
-from ibtestbed.faults.targets import BUSIEST
 from ibtestbed.report.table import baseline_pairs, values
 from ibtestbed.units import show_seconds, show_share
 

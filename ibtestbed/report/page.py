@@ -18,6 +18,7 @@ _MOST_MAPS = 4  # For each trial.
 
 def render(info: RunInfo, summary: Summary, timelines: list[Timeline]) -> str:
     topology = info.plan.topology
+    map_width, positions = fabric_map.lay_out(topology)
     by_id = {timeline.trial.id: timeline for timeline in timelines}
     trials = []
     for trial in summary.trials:
@@ -49,8 +50,8 @@ def render(info: RunInfo, summary: Summary, timelines: list[Timeline]) -> str:
         rows=table.rows(summary),
         trials=trials,
         topology=topology,
-        positions=fabric_map.positions(topology),
-        map_width=fabric_map.WIDTH,
+        positions=positions,
+        map_width=map_width,
         colours={"job": charts.JOB, "hit": charts.HIT, "quiet": charts.QUIET},
         plotly=get_plotlyjs(),
     )

@@ -58,7 +58,7 @@ class Routing(Timed):
     """Written at a trial's start and whenever it changes."""
 
     event: Literal["routing"] = "routing"
-    lids: dict[str, int]  # Of each adapter's first port.
+    lids: dict[str, int]  # Of the port that each host's jobs use.
     tables: dict[str, dict[int, int]]  # switch -> LID -> port
 
 

@@ -4,15 +4,16 @@
   hosts: "{{ ibtestbed_arm.host | default([]) }}"
   gather_facts: false
   vars:
-    directed: [-C, "{{ ibtestbed_arm.device }}", -P, "1", -D]
+    sudo: "{{ ibtestbed_arm.sudo }}"
+    directed: "{{ site.via + ['-D'] }}"
     where: ["{{ site.route }}", "{{ site.number }}"]
   roles:
     - role: ibtestbed_fault
       ibtestbed_fault_step:
         mechanism: ibportstate
         emulated: false
-        inject: "{{ ['ibportstate'] + directed + where + ['disable'] }}"
-        revert: "{{ ['ibportstate'] + directed + where + ['on'] }}"
-        read: "{{ ['smpquery'] + directed + ['portinfo'] + where }}"
+        inject: "{{ sudo + ['ibportstate'] + directed + where + ['disable'] }}"
+        revert: "{{ sudo + ['ibportstate'] + directed + where + ['on'] }}"
+        read: "{{ sudo + ['smpquery'] + directed + ['portinfo'] + where }}"
         injected: '(?m)^LinkState:\.*Down\nPhysLinkState:\.*Disabled$'
         reverted: '(?m)^PhysLinkState:\.*LinkUp$'

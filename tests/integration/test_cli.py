@@ -63,7 +63,7 @@ def test_text_stays_text_in_ansible(bench, monkeypatch):
     words = ["{{ 7 * 7 }}", "5", "no", "a: b"]
     play = {"hosts": "node1", "gather_facts": False, "tasks": [{"debug": {"msg": "{{ words }}"}}]}
     with lifecycle.standing_or_throwaway(TOPOLOGIES["leaf-spine"]) as lab:
-        ((_, result),) = Ansible(lab, bench.folder / "log").play([play], {"words": words})
+        ((_, result),) = Ansible(lab.inventory, bench.folder / "log").play([play], {"words": words})
     assert result["msg"] == words
 
 

@@ -7,6 +7,8 @@ from hypothesis import strategies as st
 from ibtestbed import paths, units
 from ibtestbed.campaign.load import load, resolved_text
 from ibtestbed.errors import InputError
+from ibtestbed.fabric.scope import Scope
+from ibtestbed.labs.twin.lifecycle import SCOPE
 
 GOOD = """\
 name: study
@@ -30,7 +32,7 @@ scenarios:
 
 
 def plan_of(text, capabilities=("ports", "wire"), only=()):
-    return load(text if isinstance(text, bytes) else text.encode(), "c.yml", capabilities, only)[1]
+    return load(text if isinstance(text, bytes) else text.encode(), "c.yml", lambda: Scope(capabilities), only)[1]
 
 
 @pytest.mark.parametrize(
@@ -144,7 +146,7 @@ def test_an_override_keeps_the_other_keys_and_gets_its_own_baseline():
     assert (lossy.job.steps, lossy.job.nodes, lossy.job.hang_limit_s) == (50, ("node1", "node2", "node3"), 15)
     assert (lossy.baseline_id, lossy.job) == (baseline.id, baseline.job)
     assert cut.job != lossy.job
-    assert plan_of(resolved_text(load(text.encode(), "c.yml", ["ports", "wire"])[0])) == plan_of(text)
+    assert plan_of(resolved_text(load(text.encode(), "c.yml", lambda: SCOPE)[0])) == plan_of(text)
 
 
 def test_only_keeps_a_scenario_and_its_baseline():
@@ -167,7 +169,7 @@ def test_a_name_stays_text_and_out_of_paths(name):
 
 @pytest.mark.parametrize("file", sorted((paths.DATA / "campaigns").glob("*.yml")), ids=lambda file: file.name)
 def test_a_shipped_campaign_resolves_to_the_same_plan(file):
-    campaign, plan = load(file.read_bytes(), file.name, ["ports", "wire"])
+    campaign, plan = load(file.read_bytes(), file.name, lambda: SCOPE)
     assert plan_of(resolved_text(campaign)) == plan
 
 

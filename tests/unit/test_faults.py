@@ -7,10 +7,10 @@ from hypothesis import strategies as st
 from ibtestbed import paths
 from ibtestbed.errors import InputError
 from ibtestbed.fabric.builtin import TOPOLOGIES
+from ibtestbed.fabric.targets import candidates
 from ibtestbed.fabric.topology import Port
 from ibtestbed.faults.kinds import KINDS
 from ibtestbed.faults.link_down import LinkDown
-from ibtestbed.faults.targets import candidates
 from tests import madeup
 
 FABRIC = TOPOLOGIES["leaf-spine"]
@@ -58,7 +58,7 @@ def walk(host, route, down):
 )
 def test_every_cut_that_is_planned_can_be_undone(cables, own, host):
     cables, others = cables[:own], set(cables[own:])
-    sites = LinkDown(kind="link_down", target="x", at="0s", duration="1s").sites(FABRIC, host, cables, others)
+    sites = LinkDown(kind="link_down", target="x", at="0s", duration="1s").sites(FABRIC, host, cables, others, bool)
     assert sites or others
     if sites:
         down = set(cables) | others
@@ -70,6 +70,6 @@ def test_every_cut_that_is_planned_can_be_undone(cables, own, host):
 
 
 def test_overlapping_cuts_that_would_strand_an_undo_are_refused():
-    cuts = [madeup.FAULT.replace("leaf1:5", target) for target in ("leaf1:5", "leaf1:6", "node1")]
-    with pytest.raises(InputError, match="no host could reach 'node1'"):
+    cuts = [madeup.FAULT.replace("leaf1:5", target) for target in ("leaf1:5", "leaf1:6", "rail:1", "node3:2")]
+    with pytest.raises(InputError, match="no host could reach 'node3:2'"):
         madeup.plan(", ".join(cuts))

@@ -25,7 +25,11 @@ def test_links_up_and_down():
 0x0000000000000010 "    leaf "a"      2    1[  ] ==( 4X        53.125 Gbps Active/  LinkUp)==>  0x21  6  1[  ] "n" ( )
 0x0000000000000010 "    leaf "a"      2    2[  ] ==(                Down/Disabled)==>             [  ] "" ( )
 """
-    assert parse_links(text) == {(16, 1): Link(2, "Active", "LinkUp", 200), (16, 2): Link(2, "Down", "Disabled", 0)}
+    assert parse_links(text) == {
+        (16, 1): Link(2, "Active", "LinkUp", 200),
+        (33, 1): Link(6, "Active", "LinkUp", 200),
+        (16, 2): Link(2, "Down", "Disabled", 0),
+    }
 
 
 def test_tables():

@@ -1,7 +1,6 @@
 """The twin's firmware loop. It runs inside the twin's namespaces, and they end when it does."""
 
 import argparse
-import os
 import sys
 import threading
 import time
@@ -12,6 +11,7 @@ from typing import Any
 from ibtestbed.errors import LabError
 from ibtestbed.fabric.builtin import TOPOLOGIES
 from ibtestbed.fabric.topology import Topology
+from ibtestbed.labs.tether import end_with_owner
 from ibtestbed.labs.twin import control, layout, mad, nodes
 from ibtestbed.labs.twin.counters import Counters
 from ibtestbed.labs.twin.dataplane import DataPlane
@@ -71,7 +71,7 @@ class Firmware:
                 next_copy = now + _COPY_COUNTERS_S
             if now >= next_chores:
                 self._managers.watch(subnet)
-                self._simulator.free_dead_clients()
+                self._simulator.free_dead_clients(lambda pid, _: not Path("/proc", pid).exists())
                 next_chores = now + _CHORES_S
 
     def _await(self, failure: str, condition: Callable[[Subnet], bool]) -> None:
@@ -108,13 +108,7 @@ def main() -> None:
     parser.add_argument("logs", type=Path)
     parser.add_argument("--sweep-on-change", action="store_true")
     arguments = parser.parse_args()
-
-    def stop_with_owner() -> None:
-        """The owner holds the other end of stdin. It writes to it to let the twin stay up."""
-        if not os.read(0, 1):
-            os._exit(0)
-
-    threading.Thread(target=stop_with_owner, daemon=True).start()
+    end_with_owner()
     try:
         firmware = Firmware(
             TOPOLOGIES[arguments.topology], arguments.preload, arguments.logs, arguments.sweep_on_change

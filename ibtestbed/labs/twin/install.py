@@ -2,7 +2,7 @@
 
 import os
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from ctypes.util import find_library
 from pathlib import Path
 
@@ -11,12 +11,25 @@ from ibtestbed.labs.twin import requirements
 from ibtestbed.paths import find_program
 
 _SERVERS = {"influxdb": "influxd"}
-_FOR_TESTS = {"chromium": "chromium", "victoria-metrics": "victoria-metrics"}
+_FOR_TESTS = {
+    "chromium": "chromium",
+    "victoria-metrics": "victoria-metrics",
+    "openssh-server": "sshd",
+    "sudo": "sudo",
+    "datefudge": "datefudge",
+    "iputils-ping": "ping",
+    "apt-utils": "apt-ftparchive",
+    "dnf": "dnf",
+    "rpm": "rpmbuild",
+    "createrepo-c": "createrepo_c",
+    "gpg": "gpg",
+    "gpg-agent": "gpg-agent",
+}
 
 
-def needed(for_tests: bool) -> list[str]:
+def needed(for_tests: bool, also: Mapping[str, str]) -> list[str]:
     requirements.require_linux()
-    others = _SERVERS | (_FOR_TESTS if for_tests else {})
+    others = _SERVERS | dict(also) | (_FOR_TESTS if for_tests else {})
     libraries = ["libatomic1"] if for_tests and not find_library("atomic") else []  # For Playwright's driver.
     return (
         requirements.missing_packages()

@@ -15,6 +15,7 @@ new_services=
 for package in "$@"; do
     case $package in
     opensm | influxdb | victoria-metrics) is_installed "$package" || new_services="$new_services $package" ;;
+    openssh-server) is_installed "$package" || new_services="$new_services ssh" ;;
     esac
 done
 

@@ -1,27 +1,27 @@
 """Starts, finds and ends the twin from outside its namespaces."""
 
 import json
-import os
-import signal
 import subprocess
-import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-
-import psutil
+from typing import Any
 
 from ibtestbed import paths
 from ibtestbed.errors import LabError
 from ibtestbed.fabric.builtin import TOPOLOGIES
+from ibtestbed.fabric.scope import Scope
 from ibtestbed.fabric.topology import Topology
-from ibtestbed.labs.lab import Host, Lab
+from ibtestbed.labs import holder
+from ibtestbed.labs.inventory import Inventory
+from ibtestbed.labs.lab import Host, Lab, node_variables
+from ibtestbed.labs.shell import Shell
 from ibtestbed.labs.twin import layout, requirements
-from ibtestbed.slot import Slot
+from ibtestbed.labs.twin.netfile import RATE
 
-# `ports`: a host may change any port's state. `wire`: the `ibtwin` command can spoil a cable.
-CAPABILITIES = ("ports", "wire")
+# `ports`: a host may change a port's state. `wire`: the `ibtwin` command can spoil a cable.
+SCOPE = Scope(capabilities=("ports", "wire"))
 
 
 @dataclass(frozen=True)
@@ -31,24 +31,21 @@ class Status:
     losses: list[str]
 
 
-def _slot() -> Slot:
-    return Slot(paths.home() / "lab")
-
-
 def find() -> Lab | None:
     """The twin that is up, if any."""
-    holder = _slot().holder()
-    if holder is None:
+    facts = holder.standing("twin")
+    if facts is None:
         return None
-    topology = TOPOLOGIES[holder["topology"]]
-    enter = ("nsenter", f"--target={holder['pid']}", "--user", "--mount", "--pid", "--preserve-credentials")
+    topology = TOPOLOGIES[facts["topology"]]
+    enter = ("nsenter", f"--target={facts['pid']}", "--user", "--mount", "--pid", "--preserve-credentials")
     hosts = {
         node.name: Host(
             name=node.name,
-            enter=(*enter, str(layout.ENTER), node.name),
+            shell=Shell((*enter, str(layout.ENTER), node.name)),
             address=layout.address(topology, node.name, 0),
             interface="ib0",
             python=str(layout.PYTHON),
+            job_python=str(layout.PYTHON),
             folder=str(layout.NODE_FOLDERS / node.name),
             fork_server=str(layout.RUN / "fork-server"),
             shares_cores=True,
@@ -61,28 +58,46 @@ def find() -> Lab | None:
         "cores, so compare times with the baseline and not with hardware.",
         "The job uses TCP, which retries with back-off. An RDMA queue pair would retry at a fixed interval, then fail.",
     )
+    return Lab(
+        name="twin",
+        topology=topology,
+        rates=dict.fromkeys(topology.cables, RATE),
+        hosts=hosts,
+        scope=SCOPE,
+        inventory=_inventory(topology, hosts.values()),
+        caveats=caveats,
+        versions=facts["versions"],
+        lease_s=3.0,
+        link_up_s=10.0,
+    )
+
+
+def _inventory(topology: Topology, hosts: Iterable[Host]) -> Inventory:
     plugin = Path(__file__).parent / "connection_plugins" / "ibtestbed_twin.py"
-    return Lab("twin", topology, hosts, CAPABILITIES, plugin, caveats, holder["versions"])
+    variables = {
+        host.name: {
+            **node_variables(host.python, host.folder),
+            "ansible_connection": plugin.stem,
+            "ansible_remote_tmp": f"{host.folder}/tmp",
+            "ibtestbed_enter": list(host.shell.enter),
+        }
+        for host in hosts
+    }
+    groups = {"compute": topology.compute, "subnet_managers": topology.subnet_managers}
+    members: dict[str, Any] = {group: {name: {} for name in names} for group, names in groups.items()}
+    return Inventory(groups=members, connection_plugin=plugin).acting_on(variables)
 
 
 def up(topology: Topology, sweep_on_change: bool = False) -> None:
     """Start a twin that outlives this process."""
-    process = _start(topology, sweep_on_change)
-    assert process.stdin
-    with process.stdin:
-        process.stdin.write(b"\n")
-
-
-def down() -> bool:
-    """End the twin's first process, which ends every process in it. False if none was up."""
-    return _slot().end_holder(signal.SIGKILL)
+    holder.let_go(_start(topology, sweep_on_change))
 
 
 @contextmanager
 def standing_or_throwaway(topology: Topology) -> Iterator[Lab]:
     """The twin that is up, else one that ends with this block, or with this process."""
     with nullcontext() if find() else _start(topology, sweep_on_change=False):
-        gone = LabError(f"The twin ended while it was in use. Its logs are in {_slot().folder}.")
+        gone = LabError(f"The twin ended while it was in use. Its logs are in {holder.slot().folder}.")
         if not (lab := find()):
             raise gone
         try:
@@ -103,45 +118,9 @@ def status(lab: Lab) -> Status:
 
 def _start(topology: Topology, sweep_on_change: bool) -> "subprocess.Popen[bytes]":
     requirements.check()
-    slot = _slot()
-    lock = slot.take()
-    if lock is None:
-        raise LabError(
-            f"A twin is already up in {paths.home()}. End it with `ibtestbed lab down`, "
-            "or set IBTESTBED_HOME to another folder to have two."
-        )
-    daemon = [
-        sys.executable,
-        "-m",
-        "ibtestbed.labs.twin.daemon",
-        topology.name,
-        str(requirements.preload_library()),
-    ]
-    daemon += [str(slot.folder), *(["--sweep-on-change"] if sweep_on_change else [])]
-    log = slot.folder / "twin.log"
-    with lock, log.open("wb") as errors:
-        # The shell stays as the namespace's first process, to reap what the nodes leave behind.
-        process = subprocess.Popen(
-            [*requirements.UNSHARE, "sh", "-c", '"$@"; exit', "twin", *daemon],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=errors,
-            cwd="/",
-            env=os.environ | {"PATH": paths.search_path()},
-            pass_fds=[lock.fileno()],
-            start_new_session=True,
-        )
-    assert process.stdout
-    try:
-        versions = _versions()
-        if process.stdout.readline() != b"ready\n":
-            reason = "\n".join(log.read_text(errors="replace").splitlines()[-5:])
-            raise LabError(f"The twin did not come up: {reason}\nIts logs are in {slot.folder}.")
-        slot.publish(psutil.Process(process.pid).children()[0].pid, topology=topology.name, versions=versions)
-    except BaseException:
-        process.communicate()
-        raise
-    return process
+    arguments = [topology.name, str(requirements.preload_library()), str(holder.slot().folder)]
+    arguments += ["--sweep-on-change"] if sweep_on_change else []
+    return holder.start("twin", arguments, lambda: {"topology": topology.name, "versions": _versions()})
 
 
 def _versions() -> dict[str, str]:

@@ -22,6 +22,7 @@ _PERFORMANCE, _DIRECTED = 0x04, 0x81
 _PORT_COUNTERS, _PORT_COUNTERS_EXTENDED, _PORT_INFO = 0x12, 0x1D, 0x15
 _PERMISSIVE_LID = 0xFFFF
 _DISABLED = 3
+_UDP_PORT = 7070
 
 # Each counter that the twin keeps: its byte offset and width in the attribute.
 COUNTERS = {
@@ -48,19 +49,22 @@ def within_reach(topology: Topology, port: Port) -> Port:
 class Client:
     """Raises OSError when ibsim has no free slot, or does not answer."""
 
-    def __init__(self) -> None:
+    def __init__(self, udp_address: str | None = None) -> None:
+        """Over UDP, it must use the address that the other clients do: a slot keeps the first that it answers from."""
+        self._address = udp_address
         self._control = self._bind("ctl")
-        self._control.connect("\0sim:ctl\0")
+        self._control.connect((self._address, _UDP_PORT) if self._address else "\0sim:ctl\0")
 
     @contextmanager
     def at(self, node: str) -> Iterator[None]:
         """Slots are few, so one is held only while it is in use."""
         # A new socket each time: ibsim dies if it meets one that is still connected to another slot.
         with self._bind("in") as self._data:
-            granted = self._request(0, _CONNECT, _CLIENT.pack(os.getpid(), 0, 0, node.encode()))
+            own = self._data.getsockname()[1] if self._address else os.getpid()
+            granted = self._request(0, _CONNECT, _CLIENT.pack(own, 0, 0, node.encode()))
             slot = _CLIENT.unpack_from(granted)[0]
             try:
-                self._data.connect(f"\0sim:out{slot}\0")
+                self._data.connect((self._address, _UDP_PORT + 1 + slot) if self._address else f"\0sim:out{slot}\0")
                 yield
             finally:
                 self._request(slot, _DISCONNECT, b"")
@@ -84,10 +88,9 @@ class Client:
         info[33] = _DISABLED << 4 | info[33] & 0x0F
         self._exchange(_PERMISSIVE_LID, _DIRECTED, _SET, _PORT_INFO, port, bytes(info))
 
-    @staticmethod
-    def _bind(role: str) -> socket.socket:
-        end = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
-        end.bind(f"\0sim:{role}{os.getpid()}\0")
+    def _bind(self, role: str) -> socket.socket:
+        end = socket.socket(socket.AF_INET if self._address else socket.AF_UNIX, socket.SOCK_DGRAM)
+        end.bind((self._address, 0) if self._address else f"\0sim:{role}{os.getpid()}\0")
         end.settimeout(10)
         return end
 

@@ -2,6 +2,8 @@
 
 from ibtestbed.fabric.topology import Topology
 
+RATE = "4xHDR"  # ibsim takes the rate from a comment, and knows none above HDR.
+
 
 def netfile(topology: Topology) -> str:
     blocks = []
@@ -10,7 +12,6 @@ def netfile(topology: Topology) -> str:
         lines = [f"{key}={node.guid:#x}", f'{kind}\t{node.port_count} "{node.name}"']
         for port in topology.ports_of(node.name):
             peer = topology.peer(port)
-            # ibsim takes the rate from the comment, and knows none above HDR.
-            lines.append(f'[{port.number}]\t"{peer.node}"[{peer.number}]\t# lid 0 lmc 0 "{peer.node}" lid 0 4xHDR')
+            lines.append(f'[{port.number}]\t"{peer.node}"[{peer.number}]\t# lid 0 lmc 0 "{peer.node}" lid 0 {RATE}')
         blocks.append("\n".join(lines) + "\n")
     return "\n".join(blocks)

@@ -12,6 +12,7 @@ from ibtestbed.paths import find_program
 
 _TOOLS = """dump_fts ibaddr ibcacheedit ibccconfig ibccquery iblinkinfo ibnetdiscover ibping ibportstate
 ibqueryerrors ibroute ibstat ibsysstat ibtracert perfquery saquery sminfo smpdump smpquery vendstat"""
+TOOLS = tuple(_TOOLS.split())
 _LOCKS = {
     "ibportstate": layout.PORT_LOCK,
     "perfquery": layout.COUNTER_LOCK,
@@ -51,7 +52,7 @@ def furnish(topology: Topology, preload: str) -> None:
     _script(layout.BIN / "ibtwin", f'exec {client} "$@"')
     # ibsim's sockets belong to the fabric's network namespace, and its clients write into their working folder.
     fabric = f"nsenter --net=/proc/{os.getpid()}/ns/net --wd={layout.RUN}/tools"
-    for tool in _TOOLS.split():
+    for tool in TOOLS:
         if program := find_program(tool):
             lock = f"flock --shared --no-fork {_LOCKS[tool]} " if tool in _LOCKS else ""
             real = shlex.join(["env", f"LD_PRELOAD={preload}", program])

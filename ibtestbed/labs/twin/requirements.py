@@ -5,6 +5,7 @@ import subprocess
 from pathlib import Path
 
 from ibtestbed.errors import LabError
+from ibtestbed.labs.holder import UNSHARE
 from ibtestbed.paths import find_program
 
 # Each Debian package, and a program that shows that it is there.
@@ -16,17 +17,6 @@ PROGRAMS = {
     "nftables": "nft",
     "util-linux": "unshare",
 }
-UNSHARE = [
-    "unshare",
-    "--user",
-    "--map-root-user",
-    "--net",
-    "--mount",
-    "--pid",
-    "--fork",
-    "--kill-child",
-    "--mount-proc",
-]
 
 # A kernel setting, the value at which it forbids user namespaces, and a value that allows them.
 _LIMITS = [

@@ -3,8 +3,7 @@
 import os
 import re
 import subprocess
-from collections.abc import Iterable
-from pathlib import Path
+from collections.abc import Callable, Iterable
 
 from ibtestbed.errors import LabError
 from ibtestbed.fabric.topology import Port, Topology
@@ -20,11 +19,10 @@ def _name(port: Port) -> str:
 
 
 class Simulator:
-    def __init__(self, topology: Topology) -> None:
+    def __init__(self, topology: Topology, over_udp: bool = False) -> None:
         (layout.RUN / "net").write_text(netfile(topology))
-        self._process = subprocess.Popen(
-            ["ibsim", "-s", "net"], cwd=layout.RUN, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0
-        )
+        argv = ["ibsim", "-s", *(["--remote"] if over_udp else []), "net"]
+        self._process = subprocess.Popen(argv, cwd=layout.RUN, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0)
         self._dump = ""
         self._subnet = Subnet()
         self._answer()
@@ -49,10 +47,13 @@ class Simulator:
         (layout.RUN / "batch").write_text("".join(lines))
         self._ask("!batch")
 
-    def free_dead_clients(self) -> None:
-        """ibsim has ten slots for clients, and one that is killed keeps its slot."""
-        for slot, pid in re.findall(r"Client (\d+): pid (\d+)", self._ask("Attached")):
-            if not Path("/proc", pid).exists():
+    def free_dead_clients(self, is_dead: Callable[[str, str], bool]) -> None:
+        """ibsim has ten slots for clients, and one that is killed keeps its slot.
+
+        ``is_dead`` gets each client's process id, or over UDP its port, and the rest of its line.
+        """
+        for slot, pid, rest in re.findall(r"Client (\d+): pid (\d+)(.*)", self._ask("Attached")):
+            if is_dead(pid, rest):
                 self._ask(f"X {slot}")
 
     def _ask(self, line: str) -> str:

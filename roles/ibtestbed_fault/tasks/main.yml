@@ -3,7 +3,12 @@
   ansible.builtin.set_fact:
     ibtestbed_fault_written: "{{ ibtestbed_fault_step | combine(place) }}"
   vars:
-    place: {fault: "{{ site.fault }}", variant: "{{ site.variant }}", stage: "{{ site.stage }}", site: "{{ site.port }}"}
+    place:
+      fault: "{{ site.fault }}"
+      variant: "{{ site.variant }}"
+      stage: "{{ site.stage }}"
+      site: "{{ site.port }}"
+      patience_s: "{{ ibtestbed_arm.patience_s }}"
   loop: "{{ ibtestbed_arm.sites }}"
   loop_control:
     loop_var: site
@@ -12,7 +17,7 @@
 
 - name: Hand the commands to the agent
   ansible.builtin.command:
-    argv: ["{{ ansible_python_interpreter }}", -IS, "{{ ibtestbed_folder }}/agent.pyz", arm]
+    argv: ["{{ ibtestbed_agent_python }}", -IS, "{{ ibtestbed_folder }}/agent.pyz", arm, "{{ ibtestbed_arm.guard }}"]
     stdin: "{{ steps | to_json }}"
     expand_argument_vars: false
   vars:

@@ -3,6 +3,6 @@
   ansible.builtin.copy:
     src: "{{ item }}"
     dest: "{{ ibtestbed_folder }}/workloads/"
-    mode: "0600"
-    directory_mode: "0700"
+    mode: "0644"
+    directory_mode: "0755"
   loop: "{{ ibtestbed_workload_files }}"

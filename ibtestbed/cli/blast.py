@@ -1,0 +1,68 @@
+"""Shows whom a campaign's faults can reach on a shared fabric, and asks before they do."""
+
+from collections.abc import Iterator
+
+import typer
+
+from ibtestbed.campaign.plan import Plan, PlannedFault
+from ibtestbed.cli.output import out, warn
+from ibtestbed.errors import InputError
+from ibtestbed.labs.lab import Lab
+from ibtestbed.units import show_seconds
+
+_MOST_NAMED = 12
+
+
+def show(plan: Plan, lab: Lab) -> None:
+    scenarios = {trial.scenario: trial.faults for trial in plan.trials if trial.faults}
+    if not scenarios:
+        return
+    repeats = max(trial.repeat for trial in plan.trials)
+    out.print("Blast radius" + (f", in each of {repeats} repeats:" if repeats > 1 else ":"))
+    for name, faults in scenarios.items():
+        for fault in faults:
+            out.print(f"  {name}: {fault.kind} on {fault.target} for {show_seconds(fault.duration_s)}")
+            for line in _reach(fault, lab):
+                out.print(f"    {line}")
+    injectors = {site.host for faults in scenarios.values() for fault in faults for site in fault.sites}
+    if unguarded := sorted(name for name in injectors if lab.hosts[name].guard == "none"):
+        warn(
+            f"On {', '.join(unguarded)}, the watchdog cannot leave the job's cgroup, and nothing replays an undo at "
+            "boot. A fault that is in place when the job is killed outright, or the node reboots, will outlast it "
+            "until `ibtestbed recover`. With systemd, ansible_become or `loginctl enable-linger` gives both."
+        )
+
+
+def confirm(plan: Plan) -> None:
+    if not any(trial.faults for trial in plan.trials):
+        return
+    try:
+        agreed = input("Inject these faults? [y/N] ").strip().lower() in ("y", "yes")
+    except EOFError:
+        out.print()
+        raise InputError("Nobody is there to answer, so nothing was touched. --yes answers for you.") from None
+    if not agreed:
+        out.print("Nothing was touched.")
+        raise typer.Exit(InputError.exit_code)
+
+
+def _reach(fault: PlannedFault, lab: Lab) -> Iterator[str]:
+    topology = lab.topology
+    own = {port.node for host in topology.operators for port in topology.rails(host)}
+    cables = sorted(fault.cables)
+    yield f"{'One of these cables' if len(fault.variants) > 1 else 'Cables'}: {_some(list(map(str, cables)))}"
+    yield f"Ports changed: {_some([f'{site.port} (by {site.host})' for site in fault.sites])}"
+    others = {node.name for node in topology.adapters} - own
+    harms = []
+    if cut_off := sorted({end.node for cable in cables for end in cable} & others):
+        harms.append(f"Hosts outside the inventory LOSE A CABLE: {_some(cut_off)}")
+    if others and any(map(topology.is_trunk, cables)):
+        harms.append(f"It cuts between switches, which {len(others)} adapters outside the inventory share.")
+    if others and any(master in cable for cable in cables for master in lab.masters):
+        harms.append("It cuts off the subnet manager, which the whole fabric depends on.")
+    yield from harms or ["No host outside the inventory loses a path."]
+
+
+def _some(names: list[str]) -> str:
+    more = f", and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
+    return ", ".join(names[:_MOST_NAMED]) + more

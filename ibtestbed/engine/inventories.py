@@ -1,0 +1,50 @@
+"""Has Ansible read a user's inventory, so that its every feature means here what it means there."""
+
+import json
+import math
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+from ibtestbed.engine.ansible import Ansible, PlaybookError, imported
+from ibtestbed.errors import InputError
+from ibtestbed.labs.cluster.assembly import Cluster
+from ibtestbed.labs.cluster.members import GROUPS, in_group, read_member
+from ibtestbed.labs.cluster.settings import VARIABLES
+from ibtestbed.labs.cluster.slurm import Allocation
+from ibtestbed.labs.inventory import Inventory
+
+_JOB = "ibtestbed_slurm_job"
+
+
+def read_cluster(inventory: Inventory, limit: str | None, job: Allocation | None, as_root: bool) -> Cluster:
+    """In a Slurm job, the compute hosts are the job's nodes, whether the inventory lists them or not."""
+    for name in inventory.files:
+        if not Path(name).exists():
+            raise InputError(f"Cannot read the inventory {name}: there is no such file.")
+    if job:
+        inventory = replace(inventory, groups={group: {name: {} for name in job.nodes} for group in ("compute", _JOB)})
+    options = [*([f"--limit={limit}"] if limit else []), *(["--become"] if as_root else [])]
+    with tempfile.NamedTemporaryFile(prefix="ibtestbed-") as file:
+        wanted = {"hosts": [_JOB, "monitoring"] if job else GROUPS, "file": file.name, "settings": VARIABLES}
+        try:
+            Ansible(inventory, None).play([imported("describe.yml")], {"ibtestbed_describe": wanted}, options)
+        except PlaybookError as error:
+            hint = "\nGive --ask-vault-pass or --vault-password-file." if "vault" in error.causes.lower() else ""
+            raise InputError(f"Ansible cannot read the inventory:\n{error.causes}{hint}") from None
+        members = [read_member(json.loads(line)) for line in file]
+    if job:
+        # The monitoring host may be a compute host too, and outside the job.
+        members = [
+            replace(
+                m, groups={**m.groups, "compute": job.nodes.index(m.name)} if m.name in job.nodes else {"monitoring": 0}
+            )
+            for m in members
+        ]
+    if not limit and not in_group(members, "compute"):
+        raise InputError("The inventory has no host in the group `compute`. `ibtestbed init` writes one that does.")
+    if not members:
+        raise InputError(f"--limit {limit} leaves no host of the groups {', '.join(GROUPS)}.")
+    members.sort(key=lambda member: [member.groups.get(group, math.inf) for group in GROUPS])
+    secrets = {secret for member in members for secret in member.secrets}
+    return Cluster(replace(inventory, secrets=tuple(secrets)), members, job.ends_at if job else None)

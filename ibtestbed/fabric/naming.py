@@ -1,0 +1,81 @@
+"""Makes a topology of a listing: matches hosts to adapters by GUID, and gives each node a short, unique name."""
+
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+from ibtestbed.fabric.listing import Listed, Listing, gigabits
+from ibtestbed.fabric.status import LocalPort
+from ibtestbed.fabric.topology import Cable, Node, Port, Topology
+
+# Words that mean something else in a target.
+_RESERVED = re.compile(r"busiest|rail|all|0x[0-9a-f]+|", re.IGNORECASE)
+
+
+def make_topology(
+    listing: Listing, hosts: Mapping[str, Sequence[LocalPort]], chosen: Mapping[int, str]
+) -> tuple[Topology, dict[Cable, str]]:
+    """And each cable's rate. ``chosen`` has the user's names for nodes, by GUID. No host has a role yet."""
+    nodes = {
+        guid: Listed(n.is_switch, n.description, n.port_count, dict(n.port_guids)) for guid, n in listing.nodes.items()
+    }
+    owners = {port_guid: guid for guid, node in nodes.items() for port_guid in node.port_guids.values()}
+    names, devices, own_ends = dict(chosen), {}, {}
+    for host, ports in hosts.items():
+        own_ends[host] = [(owners.get(port.guid, port.node_guid), port.number) for port in ports]
+        several = len({port.device for port in ports}) > 1
+        for port, (guid, number) in zip(ports, own_ends[host], strict=True):
+            node = nodes.setdefault(guid, Listed(False, ""))  # An adapter with no link is in no listing.
+            node.port_count, node.port_guids[number] = max(node.port_count, number), port.guid
+            names[guid], devices[guid] = f"{host}/{port.device}" if several else host, port.device
+    names |= _from_descriptions({g: n for g, n in nodes.items() if g not in names}, {*hosts, *names.values()})
+    rates = {}
+    for ends, rate in listing.cables.items():
+        a, b = sorted((not nodes[guid].is_switch, Port(names[guid], number)) for guid, number in ends)
+        rates[Cable(a[1], b[1])] = rate
+    topology = Topology(
+        name="discovered",
+        nodes=tuple(
+            Node(
+                names[g],
+                "switch" if n.is_switch else "adapter",
+                g,
+                n.port_count,
+                devices.get(g),
+                n.port_guids,
+                n.description,
+            )
+            for g, n in sorted(nodes.items())
+        ),
+        cables=tuple(sorted(rates)),
+        compute=(),
+        subnet_managers=(),
+        rate_gbps=max(map(gigabits, rates.values()), default=0.0),
+        host_ports={host: tuple(Port(names[guid], number) for guid, number in ends) for host, ends in own_ends.items()},
+    )
+    return topology, rates
+
+
+def _from_descriptions(nodes: Mapping[int, Listed], taken: set[str]) -> dict[int, str]:
+    """Anyone on the fabric can set a description, so one that is taken or shared yields to the GUID."""
+    options = {guid: _suggestions(node) for guid, node in nodes.items()}
+    uses = Counter(name for suggestions in options.values() for name in set(suggestions))
+
+    def is_free(name: str) -> bool:
+        head = name.partition("/")[0]
+        return uses[name] == 1 and head not in taken and not _RESERVED.fullmatch(head)
+
+    return {guid: next(filter(is_free, suggestions), f"{guid:#018x}") for guid, suggestions in options.items()}
+
+
+def _suggestions(node: Listed) -> list[str]:
+    words = node.description.split()
+    if managed := re.fullmatch(r"MF0;(.+?):[^/]*/(.*)", node.description):  # MF0;NAME:MODEL/SLOT
+        return [_word(managed[1]), _word(f"{managed[1]}-{managed[2]}")]
+    if not node.is_switch and len(words) == 2:  # HOST DEVICE
+        return [_word(words[0]), "/".join(map(_word, words))]
+    return [_word(node.description)]
+
+
+def _word(text: str) -> str:
+    return re.sub(r"[^\w.-]+", "-", text, flags=re.ASCII).strip("-")

@@ -1,0 +1,40 @@
+"""The part of a fabric that a lab's own hosts use. A shared fabric may be a hundred times larger."""
+
+from collections.abc import Collection
+from dataclasses import replace
+
+from ibtestbed.fabric.topology import Cable, Topology
+
+
+def switches_between(topology: Topology, nodes: Collection[str]) -> set[str]:
+    """The switches among the nodes, and those on any shortest path from one of them to another."""
+    ends = {name for name in nodes if topology.is_switch(name)}
+    neighbours: dict[str, set[str]] = {switch.name: set() for switch in topology.switches}
+    for a, b in filter(topology.is_trunk, topology.cables):
+        neighbours[a.node].add(b.node)
+        neighbours[b.node].add(a.node)
+    found = set()
+    for start in ends:
+        rings, seen = [{start}], {start}
+        while onward := set().union(*(neighbours[name] for name in rings[-1])) - seen:
+            rings.append(onward)
+            seen |= onward
+        wanted: set[str] = set()
+        for ring in reversed(rings):
+            wanted = {name for name in ring if name in ends or neighbours[name] & wanted}
+            found |= wanted
+    return found
+
+
+def region(topology: Topology, also: Collection[Cable]) -> Topology:
+    """The hosts' own cables and those given, with the switches between them."""
+    own = [port for host in topology.operators for port in topology.rails(host)]
+    cables = [*also, *(topology.cable_at[port] for port in own if port in topology.cable_at)]
+    kept = {port.node for port in own} | {end.node for cable in cables for end in cable}
+    kept |= switches_between(topology, kept)
+    return replace(
+        topology,
+        nodes=tuple(node for node in topology.nodes if node.name in kept),
+        cables=tuple(cable for cable in topology.cables if cable.a.node in kept and cable.b.node in kept),
+        is_partial=any(switch.name not in kept for switch in topology.switches),
+    )

@@ -1,0 +1,1 @@
+"""The user's own hosts, from an Ansible inventory, over SSH."""

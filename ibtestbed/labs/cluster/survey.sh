@@ -1,0 +1,46 @@
+# Prints what a host has, in sections, and changes nothing. It runs as the user who logs in.
+# Arguments: "yes" if the inventory says `become`, the tools that need privilege, then the Pythons to try for jobs.
+export LC_ALL=C
+becomes=$1 tools=$2
+shift 2
+section() { printf '\n@@ %s\n' "$1"; }
+
+section uid && id -u
+section user && id -un
+section system && (. /etc/os-release && echo "$PRETTY_NAME, Linux $(uname -r)")
+section ibstat && command -v ibstat >/dev/null && ibstat 2>&1
+section missing && for tool in ibstat $tools; do command -v "$tool" >/dev/null || echo "$tool"; done
+section interfaces && ip -json address
+section ssh && echo "${SSH_CONNECTION-}"
+section way_back && ip -json route get "${SSH_CONNECTION%% *}"
+section way_out && ip -json route show default
+section sockets && grep -a @ibtestbed /proc/net/unix
+section systemd && [ -d /run/systemd/system ] && echo running
+section lingering && [ -e "/var/lib/systemd/linger/$(id -un)" ] && echo yes
+section umad && [ -w /dev/infiniband/umad0 ] && echo writable
+
+# `sudo -l` comes first, since a command that is refused is reported to the administrators.
+section sudo
+if [ "$becomes" = no ] && [ "$(id -u)" != 0 ] && [ ! -w /dev/infiniband/umad0 ] && sudo -n -l >/dev/null; then
+    for tool in $tools; do sudo -n -l "$tool" >/dev/null && sudo -n "$tool" -V >/dev/null && echo "$tool"; done
+fi
+
+section python
+for python in /usr/bin/python3 /usr/bin/python3.13 /usr/bin/python3.12 /usr/bin/python3.11 /usr/bin/python3.10 \
+    /usr/bin/python3.9 python3 "$@"; do
+    "$python" -IS -c 'import socket, sys
+assert sys.version_info >= (3, 9)
+probe = socket.socket()
+probe.bind(("", 0))
+print(sys.executable, probe.getsockname()[1], sep="\n")' && break
+done
+
+section job_python
+for python; do
+    "$python" -c 'import importlib.util, os, sys
+assert importlib.util.find_spec("sklearn")
+torch = {}
+exec(open(os.path.dirname(importlib.util.find_spec("torch").origin) + "/version.py").read(), torch)
+print(sys.executable, torch["__version__"], sep="\n")' && break
+done
+section end

@@ -1,0 +1,78 @@
+"""How a command is run on a host, and as whom."""
+
+import contextlib
+import os
+import shlex
+import signal
+import subprocess
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import IO, Self
+
+# Put before a command. An ordinary user's PATH lacks the folders that hold the InfiniBand tools.
+WITH_SBIN = ("sh", "-c", 'PATH=$PATH:/usr/local/sbin:/usr/sbin:/sbin; exec "$@"', "sh")
+_START = "ibtestbed: start of output"  # What comes before it is the login shell's.
+_MARK = "ibtestbed: end of password"
+# sudo may or may not read the password, so whatever it leaves is skipped before the command starts.
+_SKIP_PASSWORD = f'while read -r line && [ "$line" != "{_MARK}" ]; do :; done; exec "$@"'
+
+
+@dataclass(frozen=True)
+class Output:
+    code: int
+    text: str
+    errors: str
+
+    @property
+    def complaint(self) -> str:
+        """The last thing that it said."""
+        return ((self.errors.strip() or self.text.strip()).splitlines() or [f"exit code {self.code}"])[-1][:300]
+
+
+@dataclass(frozen=True)
+class Shell:
+    enter: tuple[str, ...] = ()  # Put before a command.
+    is_ssh: bool = False  # The command goes to a login shell, as one word.
+    become: tuple[str, ...] = ()
+    env: Mapping[str, str] = field(default_factory=dict, repr=False)
+    preamble: bytes = field(default=b"", repr=False)  # Sent before the command's own input.
+
+    def command(self, argv: Sequence[str]) -> list[str]:
+        words = [*self.become, *argv]
+        return [*self.enter, *([shlex.join(words)] if self.is_ssh else words)]
+
+    def as_root(self, sudo: str, password: str | None) -> Self:
+        if password is None:
+            return replace(self, become=(sudo, "-n", "-H"))
+        become = (sudo, "-S", "-p", "", "-H", "sh", "-c", _SKIP_PASSWORD, "sh")
+        return replace(self, become=become, preamble=f"{password}\n{_MARK}\n".encode())
+
+    def open(self, argv: Sequence[str], errors: IO[bytes] | int) -> "subprocess.Popen[bytes]":
+        """In a session of its own, so that Ctrl-C does not cut a line that the clean-up needs."""
+        pipe, env = subprocess.PIPE, os.environ | dict(self.env)
+        process = subprocess.Popen(
+            self.command(argv), stdin=pipe, stdout=pipe, stderr=errors, env=env, start_new_session=True
+        )
+        assert process.stdin
+        with contextlib.suppress(BrokenPipeError):
+            os.write(process.stdin.fileno(), self.preamble)
+        return process
+
+    def run(self, argv: Sequence[str], text: str = "", limit_s: float = 120) -> Output:
+        marked = [*WITH_SBIN, "sh", "-c", f'echo "{_START}"; exec "$@"', "sh", *argv]
+        with self.open(marked, subprocess.PIPE) as process:
+            try:
+                out, errors = process.communicate(text.encode(), limit_s)
+            except subprocess.TimeoutExpired:
+                return Output(255, "", f"no answer in {limit_s:g} s")
+            finally:
+                hang_up(process)
+        said = out.decode(errors="replace").partition(f"{_START}\n")[2]
+        return Output(process.returncode, said, errors.decode(errors="replace"))
+
+
+def hang_up(process: "subprocess.Popen[bytes]") -> None:
+    """End a process that a shell opened, with the one that carries it through a jump host."""
+    if process.poll() is None:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(process.pid, signal.SIGKILL)

@@ -1,0 +1,84 @@
+"""Builds the guests' disks once, and keeps them in the user's cache."""
+
+import hashlib
+import os
+import shlex
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from importlib.metadata import version
+from pathlib import Path
+
+from ibtestbed import paths
+from ibtestbed.errors import LabError
+from ibtestbed.labs.twin.nodes import TOOLS
+
+_HERE = Path(__file__).parent
+_INSTALLED = """linux-image-amd64 systemd-sysv udev dbus libpam-systemd kmod iproute2 procps openssh-server sudo python3
+apt-utils libumad2sim0"""
+# What the roles install. They are on the disk, but not installed: a guest starts bare.
+_OFFERED = """rdma-core ibverbs-providers ibverbs-utils rdmacm-utils infiniband-diags perftest iputils-ping opensm
+chrony python3-venv influxdb"""
+_LIBRARIES = ("torch", "scikit-learn")
+
+
+def cached(say: Callable[[str], None]) -> Path:
+    """The folder with ``root.img``, ``python.img``, ``vmlinuz``, ``initrd``, ``key`` and ``host_key.pub``."""
+    pins = [f"{name}=={version(name).partition('+')[0]}" for name in _LIBRARIES]
+    recipe = hashlib.sha256(repr([_INSTALLED, _OFFERED, TOOLS, pins]).encode())
+    for file in sorted([_HERE / "furnish.sh", *filter(Path.is_file, (_HERE / "guest").rglob("*"))]):
+        recipe.update(file.read_bytes())
+    folder = paths.cache() / f"vm-{recipe.hexdigest()[:12]}"
+    if folder.is_dir():
+        return folder
+    say(f"Building the guests' image in {folder}. This is done once, and takes a few minutes.")
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    log = folder.with_suffix(".log")
+    log.write_bytes(b"")
+    with tempfile.TemporaryDirectory(prefix="draft-", dir=folder.parent) as name:
+        draft = Path(name, "image")
+        draft.mkdir(mode=0o700)
+
+        def run(*argv: str) -> None:
+            with log.open("ab") as output:
+                env = os.environ | {"PATH": paths.search_path()}
+                done = subprocess.run(argv, cwd=draft, env=env, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
+            if done.returncode:
+                raise LabError(f"The guests' image was not built: {Path(argv[0]).name} failed. See {log}.")
+
+        _build_root(run, draft)
+        _build_python(run, Path(name, "python"), pins)
+        if not folder.is_dir():  # Another command may have built it meanwhile.
+            draft.rename(folder)
+    return folder
+
+
+def _build_root(run: Callable[..., None], draft: Path) -> None:
+    run("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-C", "ibtestbed", "-f", "key")
+    hooks = [
+        f"sync-in {shlex.quote(str(_HERE / 'guest'))} /",
+        f"upload {shlex.quote(str(_HERE / 'furnish.sh'))} /root/furnish.sh",
+        "upload key.pub /root/key.pub",
+        f'chroot "$1" sh /root/furnish.sh {" ".join([*TOOLS, "--", *_OFFERED.split()])}',
+        "download /vmlinuz vmlinuz",
+        "download /initrd.img initrd",
+        "download /etc/ssh/ssh_host_ed25519_key.pub host_key.pub",
+    ]
+    mirror = os.environ.get("IBTESTBED_DEBIAN_MIRROR", "").split()
+    options = ["--variant=apt", "--format=ext2", f"--include={','.join(_INSTALLED.split())}"]
+    run("mmdebstrap", *options, *(f"--customize-hook={hook}" for hook in hooks), "bookworm", "root.img", *mirror)
+    os.truncate(draft / "root.img", 8 << 30)
+    run("resize2fs", "-f", "root.img")
+    run("tune2fs", "-O", "extents,has_journal", "root.img")  # So that a guest survives a reset.
+
+
+def _build_python(run: Callable[..., None], venv: Path, pins: list[str]) -> None:
+    """A read-only venv for the guests' Python 3.11. Installing PyTorch under emulation would take an hour."""
+    (venv / "bin").mkdir(parents=True)
+    (venv / "bin/python").symlink_to("/usr/bin/python3")
+    (venv / "pyvenv.cfg").write_text("home = /usr/bin\n")
+    target = [f"--target={venv}/lib/python3.11/site-packages", "--python-version=3.11", "--only-binary=:all:"]
+    run(sys.executable, "-m", "pip", "install", *target, *pins)
+    run("chmod", "-R", "a+rX", str(venv))
+    run("mke2fs", "-q", "-t", "ext4", "-O", "^has_journal", "-d", str(venv), "python.img", "16G")

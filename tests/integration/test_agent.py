@@ -1,0 +1,103 @@
+"""The agent and its line, with a file for a fault."""
+
+import json
+import queue
+import subprocess
+import sys
+import time
+from contextlib import closing
+
+import psutil
+import pytest
+
+from ibtestbed.engine.deployment import pack_agent
+from ibtestbed.engine.line import Line
+from ibtestbed.labs.lab import Host
+from ibtestbed.labs.shell import Shell
+from tests.bench import eventually
+
+
+class Node:
+    """In a network namespace of its own, since that is what a node's lock belongs to."""
+
+    def __init__(self, folder):
+        self.fault = folder / "fault"
+        self.events = queue.Queue()
+        self._folder = folder
+        self._holder = subprocess.Popen(["unshare", "-rn", "sh", "-c", "echo; exec cat"], stdin=-1, stdout=-1)
+        self._holder.stdout.readline()
+        self._lines = []
+        pack_agent(folder / "agent.pyz")
+        step = {"fault": "f", "variant": 0, "stage": 0, "site": "file", "mechanism": "touch", "emulated": True}
+        step |= {"inject": ["touch", str(self.fault)], "revert": ["rm", "-f", str(self.fault)], "patience_s": 5}
+        step |= {"read": ["ls", str(folder)], "injected": "fault", "reverted": "(?s)^(?!.*fault)"}
+        subprocess.run(
+            [sys.executable, folder / "agent.pyz", "arm", "none"], input=json.dumps([step]).encode(), check=True
+        )
+
+    def open(self):
+        shell = Shell(("nsenter", f"--target={self._holder.pid}", "--user", "--net", "--preserve-credentials"))
+        unused = dict.fromkeys(["address", "interface", "job_python", "fork_server"], "")
+        host = Host(name="node", shell=shell, python=sys.executable, folder=str(self._folder), **unused)
+        self._lines.append(
+            Line(host, f"s{len(self._lines)}", 30, lambda body: "event" in body and self.events.put(body))
+        )
+        assert self._lines[-1].opened.wait(60)
+        return self._lines[-1]
+
+    def processes(self, role):
+        wanted = [str(self._folder / "agent.pyz"), role]
+        return [each for each in psutil.process_iter(["cmdline"]) if (each.info["cmdline"] or [])[2:4] == wanted]
+
+    def phases(self, count):
+        return [self.events.get(timeout=60)["phase"] for _ in range(count)]
+
+    def close(self):
+        for line in self._lines:
+            line.close()
+        self._holder.communicate()
+
+
+@pytest.fixture
+def node(tmp_path):
+    with closing(Node(tmp_path)) as node:
+        yield node
+
+
+def fire(line, in_s=2, duration_s=600):
+    return line.send("fire", fault="f", armed="f", variant=0, at=time.monotonic() + in_s, duration_s=duration_s)
+
+
+def test_an_order_that_a_break_swallowed_is_sent_again(node):
+    line = node.open()
+    (attach,) = node.processes("attach")
+    attach.suspend()
+    order = fire(line, in_s=5, duration_s=0.1)
+    attach.kill()
+    order.result(60)
+    assert node.phases(3) == ["started", "effective", "reverted"]
+
+
+def test_an_order_that_comes_late_injects_nothing(node):
+    fire(node.open(), in_s=-5)
+    assert "its order came 5." in node.events.get(timeout=60)["detail"]
+    assert not node.fault.exists()
+
+
+def test_the_sigterm_of_scancel_ends_the_fault(node):
+    line = node.open()
+    fire(line)
+    assert node.phases(2) == ["started", "effective"]
+    for process in [each for role in ("watchdog", "serve", "attach") for each in node.processes(role)]:
+        process.terminate()
+    assert node.phases(1) == ["reverted"]
+    assert not node.fault.exists()
+    eventually(line.closed.is_set)
+
+
+def test_a_node_takes_one_campaign_at_a_time(node):
+    first = node.open()
+    assert "is running on it" in node.open().failure
+    assert first.send("ping").result(60)["live"]
+    first.close()
+    assert node.open().failure == ""
