@@ -29,12 +29,13 @@ RestartSec=10
 
 
 def outside_the_job(manager: str) -> list[str]:
-    """Put before a command, to run it in a cgroup of its own. It returns when the command ends."""
+    """Put before a command, to run it in a cgroup of its own."""
     if manager == "none":
         return []
     os.environ.setdefault("XDG_RUNTIME_DIR", f"/run/user/{os.getuid()}")
     properties = ["Restart=on-failure", "KillMode=mixed", "After=network.target"]
-    options = ["--quiet", "--wait", "--collect", "--description=ibtestbed's watchdog"]
+    # Not --wait, which needs a user's D-Bus: a server may have none.
+    options = ["--quiet", "--collect", "--description=ibtestbed's watchdog"]
     path = f"--setenv=PATH={os.environ['PATH']}"
     return ["systemd-run", f"--{manager}", *options, path, *(f"--property={each}" for each in properties)]
 

@@ -7,12 +7,15 @@ import os
 import queue
 import subprocess
 import threading
+import time
 from collections.abc import Sequence
 from typing import Any
 
-from . import guard, injector
+from . import guard, injector, watchdog
 from .folder import Session
 from .jobs import ForkServer, Rank
+
+_RESTART_S = 10.0
 
 
 def start(session: Session, argv: list[str], keep: Sequence[int] = ()) -> subprocess.Popen[bytes]:
@@ -41,18 +44,23 @@ class Agent:
                 orders.put(json.loads(line))
 
         threading.Thread(target=read_orders, daemon=True).start()
-        watchdog = start(self._session, self._watchdog)
+        starter, started_at = start(self._session, self._watchdog), time.monotonic()
+
+        def is_watched() -> bool:
+            return starter.poll() is None or self._session.has("watchdog")
+
         while self._session.is_live():
-            if watchdog.poll() is not None:
-                watchdog = start(self._session, self._watchdog)
+            # One that was killed is replaced at once. Otherwise systemd may still be starting it.
+            if not is_watched() and (starter.returncode < 0 or time.monotonic() > started_at + _RESTART_S):
+                starter, started_at = start(self._session, self._watchdog), time.monotonic()
             try:
                 self._obey(orders.get(timeout=0.2))
             except queue.Empty:
                 continue
         self._stop()
-        # A watchdog that was killed just now would leave its faults behind.
-        if watchdog.wait():
-            start(self._session, self._watchdog).wait()
+        while is_watched():
+            time.sleep(0.05)
+        watchdog.recover(self._session.folder, live_too=False)  # In case it was killed just now.
 
     def _obey(self, order: dict[str, Any]) -> None:
         # After a break, the controller repeats the orders that it did not hear confirmed.
