@@ -27,6 +27,7 @@ MACHINE = {
     "/etc/init.d/openibd": "#!/bin/sh\necho $1 >/evidence/openibd\n",
     "/evidence/.keep": "",
     "/etc/modules-load.d/.keep": "",
+    "/etc/systemd/system/.keep": "",
     "/var/lib/dpkg/status": "",
     f"/boot/vmlinuz-{KERNEL}": "",
 }
@@ -90,6 +91,7 @@ def build_offer(offer, signer):
 def furnish(root, system, files):
     for name in ("os-release", "debian_version", "lsb-release"):
         (root / "etc" / name).unlink(missing_ok=True)
+    (root / "usr/sbin/opensm").unlink()
     write_files(root, MACHINE | files | {"/etc/os-release": SYSTEMS[system]})
     write_files(root, {"/etc/apt/sources.list.d/own.list": "deb [trusted=yes] file:/srv/debian ./\n"})
     if system == "rocky":
@@ -134,6 +136,7 @@ def test_the_stack_is_installed_and_firmware_is_flashed_only_when_asked(lab, hos
     assert (lab.root(host) / "usr/bin/ofed_info").exists()
     assert evidence(lab, host) == expected | {"openibd": "restart"}
     assert "memlock unlimited" in (lab.root(host) / "etc/security/limits.d/90-ibtestbed.conf").read_text()
+    assert (lab.root(host) / "etc/systemd/system/opensmd.service").readlink() == Path("/dev/null")
     assert not list((lab.root(host) / "var/tmp").glob("ansible.*"))
 
 

@@ -17,6 +17,12 @@
   ansible.builtin.include_tasks: kernel.yml
   when: ibtestbed_packages_missing | length > 0
 
+- name: Keep the OpenSM that comes with the stack from starting by itself
+  ansible.builtin.command:
+    argv: [sh, -c, 'for unit; do ln --symbolic --force /dev/null "/etc/systemd/system/$unit.service"; done', sh, opensm, opensmd]
+    expand_argument_vars: false
+    creates: /usr/sbin/opensm  # One that is there already is its owner's affair.
+
 - name: Install from the tarball
   ansible.builtin.include_tasks: tarball.yml
   when: ibtestbed_rdma_from_tarball
