@@ -1,0 +1,98 @@
+"""From bare Debian to a verified lab, in real guests."""
+
+import re
+import zipfile
+
+import pytest
+
+from tests.vm.conftest import SECRETS, VARIABLES
+
+pytestmark = pytest.mark.vm
+
+
+def test_check_says_what_bare_guests_need_and_changes_nothing(guests):
+    output, state = guests.checked
+    assert "node2: Would install rdma-core" in output
+    assert "node1: Would install influxdb" in output
+    assert "rdma-core" not in guests.bare["node1"]
+    assert state == guests.bare
+
+
+def test_bare_guests_become_a_lab_that_passes_verify(guests):
+    assert "checks passed, 0 failed, 0 skipped" in guests.provisioned
+    for check in (
+        "stack",
+        "port state",
+        "port rate",
+        "one master",
+        "memlock",
+        "clock",
+        "verbs ping",
+        "IPoIB",
+        "influxdb",
+    ):
+        assert re.search(rf"node1 +{check} +ok", guests.provisioned)
+    assert re.search(r"node2 +standby +ok", guests.provisioned)
+    assert "guid 0x200000000100101, " in (answer := guests.root("node2", "sminfo"))
+    assert "priority 15 state 3 SMINFO_MASTER" in answer
+    assert "ibtestbed-opensm@0x0200000000100101.service" in guests.root("node1", "cat /proc/$(pidof opensm)/cgroup")
+
+
+def test_opensm_obeys_its_templates(guests):
+    assert "0x0010" in guests.root("node2", "smpquery -D pkeys 0")
+    assert re.search(r"\| 3\| 2\| 1\| 0\| 3\|", guests.root("node2", "smpquery -D sl2vl 0"))
+    # ibsim keeps no M_Key, so this is as far as it can be followed.
+    assert "\nm_key 0x5ec2e7c0ffee1234\n" in guests.root("node2", "cat /etc/ibtestbed/opensm/*/opensm.conf")
+    assert not re.search(
+        "PARSE ERROR|Unrecognized token|ERR 7", guests.root("node1", "cat /var/log/ibtestbed-opensm/*")
+    )
+
+
+def test_influxdb_wants_its_password_and_no_secret_is_logged(guests):
+    anonymous = "import urllib.request as web; web.urlopen('http://127.0.0.1:8086/query?q=SHOW+DATABASES')"
+    assert "401" in guests.on("node1", "sh", "-c", f'python3 -c "{anonymous}" 2>&1 | tail -1')
+    assert not re.search(r"(\*|0\.0\.0\.0):(8086|3000)", guests.on("node1", "ss", "-ltn"))
+    logs = [guests.provisioned, (guests.folder / "home/provision.log").read_text()]
+    logs.append(guests.root("node1", "journalctl --all --output=verbose; cat /var/log/ibtestbed-opensm/*"))
+    for piece in ("flux \\", "fana #pass", SECRETS["ibtestbed_m_key"][2:]):
+        assert not [line for log in logs for line in log.splitlines() if piece in line]
+
+
+def test_a_second_provision_changes_nothing(guests):
+    before = guests.state()
+    assert "Nothing changed." in guests.ours("provision")
+    assert guests.state() == before
+
+
+def test_verify_names_three_things_that_are_broken_and_provision_mends_them(guests):
+    guests.root("node1", "rm /etc/security/limits.d/90-ibtestbed.conf")
+    guests.root("node2", "ip address flush dev ib0")
+    for node in ("node2", "node1"):
+        guests.root(node, "systemctl stop 'ibtestbed-opensm@*'")
+    output = guests.ours("verify", code=1)
+    assert re.search(r"node1, memlock: \d+ KiB. Run `ibtestbed provision --role rdma`", output)
+    assert "node2, IPoIB: ib0 has no address" in output
+    assert "node1, one master: no subnet manager answers" in output
+
+    broken = guests.state()
+    assert "node2: Configure ib0" in guests.ours("provision", "--check", "--role", "ipoib", "--limit", "node2")
+    assert guests.state() == broken
+    guests.ours("provision", "--role", "rdma,opensm,ipoib")
+    guests.ours("verify")
+
+
+def test_the_python_environment_comes_from_a_folder_of_wheels(guests):
+    (guests.folder / "wheels").mkdir()
+    with zipfile.ZipFile(guests.folder / "wheels/tiny-1-py3-none-any.whl", "w") as wheel:
+        wheel.writestr("tiny.py", "print('tiny')")
+        wheel.writestr("tiny-1.dist-info/METADATA", "Metadata-Version: 2.1\nName: tiny\nVersion: 1\n")
+        wheel.writestr("tiny-1.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
+        wheel.writestr("tiny-1.dist-info/RECORD", "")
+    own = {"folder": "/opt/tiny", "packages": ["tiny"], "wheels": str(guests.folder / "wheels")}
+    variables = (
+        VARIABLES | {f"ibtestbed_python_{key}": value for key, value in own.items()} | {"ibtestbed_skip_roles": []}
+    )
+    command = ["provision", "--lab=vm", "-i", guests.write("wheels.yml", {"all": {"vars": variables}})]
+    guests.call(*command, "--role=python", "--limit=node2")
+    assert guests.on("node2", "/opt/tiny/bin/python", "-m", "tiny") == "tiny\n"
+    assert "Nothing changed" in guests.call(*command, "--role=python", "--limit=node2")
