@@ -27,10 +27,11 @@ _Probe = tuple[Port, bool]
 class Collector:
     """Switch traffic and routing twice a second; errors and the adapters every two seconds."""
 
-    def __init__(self, reader: Reader, record: Callable[[PortSample | Routing], None]) -> None:
+    def __init__(self, reader: Reader, record: Callable[[PortSample | Routing], None], slowness: float) -> None:
         self._reader = reader
         self._topology = topology = reader.topology
         self._record = record
+        self._period_s = _PERIOD_S * slowness
         switches = [Port(switch.name, 0) for switch in topology.switches]
         adapters = topology.adapter_ports
         data: list[_Probe] = [(port, True) for port in adapters]
@@ -49,7 +50,7 @@ class Collector:
             for cycle in itertools.count():
                 with contextlib.suppress(LabError):
                     self._sweep(self._fast + self._slow[cycle % _SLOW_EVERY :: _SLOW_EVERY])
-                if stop.wait(_PERIOD_S - time.monotonic() % _PERIOD_S):
+                if stop.wait(self._period_s - time.monotonic() % self._period_s):
                     return
 
         self._sweep(self._fast + self._slow)

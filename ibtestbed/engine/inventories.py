@@ -1,8 +1,10 @@
 """Has Ansible read a user's inventory, so that its every feature means here what it means there."""
 
+import codecs
 import json
 import math
 import tempfile
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -30,7 +32,7 @@ def read_cluster(inventory: Inventory, limit: str | None, job: Allocation | None
         try:
             Ansible(inventory, None).play([imported("describe.yml")], {"ibtestbed_describe": wanted}, options)
         except PlaybookError as error:
-            hint = "\nGive --ask-vault-pass or --vault-password-file." if "vault" in error.causes.lower() else ""
+            hint = _hint(error.causes, inventory.files)
             raise InputError(f"Ansible cannot read the inventory:\n{error.causes}{hint}") from None
         members = [read_member(json.loads(line)) for line in file]
     if job:
@@ -48,3 +50,12 @@ def read_cluster(inventory: Inventory, limit: str | None, job: Allocation | None
     members.sort(key=lambda member: [member.groups.get(group, math.inf) for group in GROUPS])
     secrets = {secret for member in members for secret in member.secrets}
     return Cluster(replace(inventory, secrets=tuple(secrets)), members, job.ends_at if job else None)
+
+
+def _hint(causes: str, files: Sequence[str]) -> str:
+    if "vault" in causes.lower():
+        return "\nGive the vault's password with --ask-vault-pass or --vault-password-file."
+    for file in filter(Path.is_file, map(Path, files)):
+        if file.read_bytes().startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+            return f"\n{file} starts with a byte-order mark, which Ansible may not take. Save it as plain UTF-8."
+    return ""

@@ -64,8 +64,9 @@ def describe_run(plan: Plan, lab: Lab) -> RunInfo:
 
 
 def hosts_used(plan: Plan, lab: Lab) -> list[str]:
-    observers = {best_observer(trial, plan.topology, lab.scope.powerless) for trial in plan.trials}
-    injectors = {site.host for trial in plan.trials for fault in trial.faults for site in fault.sites}
+    trials = {trial.scenario: trial for trial in plan.trials}.values()
+    observers = {best_observer(trial, plan.topology, lab.scope.powerless) for trial in trials}
+    injectors = {site.host for trial in trials for fault in trial.faults for site in fault.sites}
     return sorted({*_job_hosts(plan), *injectors, *filter(None, observers)})
 
 

@@ -52,12 +52,12 @@ class TrialRun:
         self._fleet = fleet
         self._record = record
         self._log = log
-        self._collector = Collector(reader, record) if reader else None
+        self._collector = Collector(reader, record, lab.slowness) if reader else None
         unguarded_until = lab.ends_at and lab.ends_at - lab.link_up_s
         self._schedule = Schedule(trial, fleet, self._collector, record, unguarded_until)
         self._running: set[int] = set()
         self._first_steps: list[float] = []
-        self._give_up_at = now() + max(_START_LIMIT_S, trial.job.hang_limit_s)
+        self._give_up_at = now() + max(_START_LIMIT_S * lab.slowness, trial.job.hang_limit_s)
         self._failed = False
 
     @property

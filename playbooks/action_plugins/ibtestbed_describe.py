@@ -23,7 +23,7 @@ class ActionModule(ActionBase):  # type: ignore[misc]
             "ssh": {key: connection.get_option(key) for key in _SSH.split()} if connection.transport == "ssh" else None,
             "become": become and {key: become.get_option(f"become_{key}") for key in ("exe", "user", "pass")},
             "become_method": become and become.name,
-            "variables": [key for key in task_vars if key.startswith("ibtestbed_")],
+            "variables": [key for key in task_vars if key.lower().startswith("ibtestbed")],
             "settings": {key: self._templar.resolve_variable_expression(key) for key in wanted},
         }
         with Path(self._task.args["file"]).open("ab", buffering=0) as file:

@@ -7,6 +7,8 @@ import pytest
 
 from tests.bench import Bench, eventually, query
 
+pytestmark = pytest.mark.alone
+
 
 @pytest.fixture(scope="module")
 def demo(tmp_path_factory):

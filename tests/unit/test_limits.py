@@ -108,6 +108,7 @@ def test_a_list_as_an_ini_file_has_it(written):
     ("values", "message"),
     [
         ({"ibtestbed_dney": "leaf1"}, "did you mean 'ibtestbed_deny'"),
+        ({"IBTESTBED_DENY": "leaf1"}, "did you mean 'ibtestbed_deny'"),
         ({"ibtestbed_rdma_stak": "x"}, "did you mean 'ibtestbed_rdma_stack'"),
         ({"ibtestbed_m_key": "hunter2"}, r"ibtestbed_m_key of h: it must be a number, such as 0x1234abcd\.$"),
         ({"ibtestbed_lease": 30}, "has no unit"),

@@ -55,6 +55,7 @@ class Cluster:
             versions=_versions(surveys),
             lease_s=max(survey.member.settings.lease for survey in surveys),
             link_up_s=90.0,  # A fast link can take half a minute to train.
+            slowness=8.0 if settings.lab == "vm" else 1.0,  # At full pace, the readings would take a guest's only core.
             is_shared=settings.lab == "cluster",
             masters=fabric.masters,
             ends_at=self.ends_at,
@@ -66,14 +67,13 @@ def _pythonless(survey: Survey) -> str:
 
 
 def _host(survey: Survey) -> Host:
-    python, _, port = survey.sections["python"].partition("\n")
     return Host(
         name=survey.name,
         shell=survey.shell,
         address=survey.address,
-        port=int(port),
+        port=survey.free_port,
         interface=survey.job_interface.name if survey.job_interface else "",
-        python=python,
+        python=survey.sections["python"],
         job_python=survey.sections["job_python"].partition("\n")[0],
         job_user=None if survey.shell is survey.member.login else survey.sections["user"],
         folder=survey.folder,

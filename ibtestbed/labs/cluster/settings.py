@@ -81,7 +81,7 @@ def read_settings(host: str, values: Mapping[str, Any], variables: Iterable[str]
     """``variables`` are the names of all that the host has. A misspelt ``ibtestbed_deny`` must not go unseen."""
     for name in set(variables) - set(_known()):
         own = [each.removeprefix(PREFIX) for each in _known()]
-        if meant := difflib.get_close_matches(name.removeprefix(PREFIX), own, n=1, cutoff=0.75):
+        if meant := difflib.get_close_matches(name.lower()[len(PREFIX) :], own, n=1, cutoff=0.75):
             raise InputError(
                 f"In the inventory, {host} has an {unknown('variable', name, _known(), PREFIX + meant[0])}"
             )

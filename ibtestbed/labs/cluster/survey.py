@@ -1,6 +1,7 @@
 """Asks each host what it has. Nothing is changed."""
 
 import ipaddress
+import itertools
 import json
 import re
 import sys
@@ -60,7 +61,13 @@ class Survey:
 
     @property
     def python(self) -> str | None:
-        return self.sections["python"].partition("\n")[0] or None
+        return self.sections["python"] or None
+
+    @property
+    def free_port(self) -> int:
+        """From torchrun's own. The kernel gives none this low to an outgoing connection."""
+        taken = {int(port, 16) for port in self.sections["listening"].split()}
+        return next(port for port in itertools.count(29500) if port not in taken)
 
     @property
     def guard(self) -> Guard:

@@ -28,12 +28,11 @@ fi
 section python
 for python in /usr/bin/python3 /usr/bin/python3.13 /usr/bin/python3.12 /usr/bin/python3.11 /usr/bin/python3.10 \
     /usr/bin/python3.9 python3 "$@"; do
-    "$python" -IS -c 'import socket, sys
+    "$python" -IS -c 'import sys
 assert sys.version_info >= (3, 9)
-probe = socket.socket()
-probe.bind(("", 0))
-print(sys.executable, probe.getsockname()[1], sep="\n")' && break
+print(sys.executable)' && break
 done
+section listening && cat /proc/net/tcp /proc/net/tcp6 | awk '$4 == "0A" { sub(".*:", "", $2); print $2 }'
 
 section job_python
 for python; do
