@@ -32,6 +32,6 @@ class Section(BaseModel):
                     hint = " (write decimals with a point)"
                 raise MistakeError(unknown("key", key, cls.model_fields) + hint, key)
             if isinstance(value, dict) and "sweep" in value:
-                raise MistakeError("'sweep' is not supported; write one scenario for each value", key)
+                raise MistakeError("only a setting of a fault, a workload or a transport can be swept", key)
         # A key with nothing after it is as if it were left out.
         return {key: value for key, value in data.items() if value is not None}

@@ -8,8 +8,9 @@ from pydantic import BeforeValidator, PlainSerializer
 
 from ibtestbed.errors import unknown
 
-_QUANTITY = re.compile(r"\s*([-+]?(?:\d{1,30}\.?\d{0,30}|\.\d{1,30})(?:[eE][-+]?\d{1,2})?)\s*([^\W\d]*|%)\s*")
+_QUANTITY = re.compile(r"\s*([-+]?(?:\d{1,30}\.?\d{0,30}|\.\d{1,30})(?:[eE][-+]?\d{1,2})?)\s*([^\W\d]*(?:/s)?|%)\s*")
 _SECONDS = {"us": "1e-6", "ms": "1e-3", "s": "1", "min": "60", "h": "3600"}
+_BITS = {f"{prefix}b/s": 1000**power for power, prefix in enumerate(["", "k", "M", "G"])}
 LONGEST_S = 7 * 24 * 3600
 
 
@@ -33,10 +34,11 @@ def parse_seconds(value: object) -> float:
     number, unit = split(value, "2s or 500ms")
     if not unit and number:
         raise ValueError(f"'{value}' has no unit; did you mean '{number}s'?")
+    unit = "us" if unit in ("\N{MICRO SIGN}s", "\N{GREEK SMALL LETTER MU}s") else unit
     if unit and unit not in _SECONDS:
         # By spelling alone, "sec" and "m" would be taken for "ms".
         meant = next((known for known in ("ms", "us", "s", "h", "min") if unit.lower().startswith(known)), None)
-        meant = meant or {"m": "min", "µs": "us"}.get(unit)
+        meant = meant or {"m": "min"}.get(unit)
         raise ValueError(f"in '{value}': {unknown('unit', unit, _SECONDS, meant)}")
     seconds = float(number * Decimal(_SECONDS[unit or "s"]))
     if seconds > LONGEST_S:
@@ -53,10 +55,35 @@ def parse_share(value: object) -> float:
     if unit not in ("", "%"):
         raise ValueError(f"in '{value}': {unknown('unit', unit, ['%'])}")
     if not unit and number >= 1:
-        raise ValueError(f"'{value}' could be a fraction or a percentage; did you mean '{min(number, Decimal(100))}%'?")
+        raise ValueError(
+            f"'{value}' is ambiguous, as a fraction or a percentage; did you mean '{min(number, Decimal(100))}%'?"
+        )
     if number > 100:
         raise ValueError(f"'{value}' is more than the whole; the nearest valid value is 100%")
     return float(number / 100 if unit else number)
+
+
+def parse_bandwidth(value: object) -> float:
+    """Up to 1 it is a share of a link, and from 1,000 it is bits a second.
+
+    >>> parse_bandwidth("10%"), parse_bandwidth("5 Mbps")
+    (0.1, 5000000.0)
+    """
+    number, unit = split(value, "5Mb/s or 10%")
+    if not unit and number >= 1:
+        raise ValueError(f"'{value}' is ambiguous; did you mean '{number}Mb/s' or '{min(number, Decimal(100))}%'?")
+    if not number:
+        raise ValueError("a rate must be more than 0; blackhole lets nothing through")
+    if unit in ("", "%"):
+        return parse_share(value)
+    # MB/s could be bytes, or a slip for bits.
+    plain = re.sub(r"(bit/s|bps|bit)$", "b/s", unit).replace("K", "k").replace("m", "M").replace("g", "G")
+    if plain not in _BITS:
+        meant = next((known for known in _BITS if known.lower() == plain.lower()), None)
+        raise ValueError(f"in '{value}': {unknown('unit', unit, [*_BITS, '%'], meant)}")
+    if number * _BITS[plain] < 1000:
+        raise ValueError(f"'{value}' is too slow; the least is 1kb/s")
+    return float(number * _BITS[plain])
 
 
 def exact(value: float, unit: str, scale: int = 1) -> str:
@@ -76,9 +103,15 @@ def show_share(value: float | None) -> str:
     return "n/a" if value is None else f"{value:.1%}"
 
 
+def show_bandwidth(value: float) -> str:
+    unit = next((unit for unit, scale in reversed(_BITS.items()) if value >= scale), "b/s")
+    return exact(value, "%", 100) if value <= 1 else f"{value / _BITS[unit]:g}{unit}"
+
+
 def show_rate(value: float | None) -> str:
     return "n/a" if value is None else f"{value:,.0f}/s"
 
 
 Seconds = Annotated[float, BeforeValidator(parse_seconds), PlainSerializer(lambda value: exact(value, "s"))]
 Share = Annotated[float, BeforeValidator(parse_share), PlainSerializer(lambda value: exact(value, "%", 100))]
+Bandwidth = Annotated[float, BeforeValidator(parse_bandwidth), PlainSerializer(show_bandwidth)]

@@ -105,7 +105,7 @@ class Bench:
 
     def is_healthy(self):
         status = self.call("lab", "status")
-        return "14 of 14 Active" in status and "loss" not in status
+        return "14 of 14 Active" in status and "\n  " not in status and "sm1 master, sm2 standby" in status
 
     def processes(self, *words):
         """Those that this bench's commands started, which have its state folder in their environment."""

@@ -62,11 +62,12 @@ def host(name, adapters, subnets, version="44.0", sudo=TOOLS, ssh="192.0.2.1 9 1
         for n, guid in enumerate(adapters.values())
         if (own := {"local": f"10.0.0.{guid}", "scope": "global"})
     ]
-    sections = dict.fromkeys(["umad", "missing", "way_back"], "")
+    sections = dict.fromkeys(["umad", "missing", "way_back", "pci", "units", "programs", "way_out"], "")
     sections |= {"uid": "1000", "user": "student", "sudo": "\n".join(sudo), "ssh": ssh}
     sections |= {"ibstat": ibstat(adapters), "interfaces": json.dumps(links)}
     return Survey(Member(name, {"compute": 0}, Answering(subnets, version), None, Settings(**settings), ()), sections)
 
 
-def scope_of(surveys):
-    return find_scope(discover(surveys).topology, surveys)
+def scope_of(surveys, master=None):
+    topology = discover(surveys).topology
+    return find_scope(topology, surveys, topology.rails(master) if master else ())

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from ibtestbed.campaign.load import load
 from ibtestbed.fabric.topology import Port
-from ibtestbed.labs.twin.lifecycle import SCOPE
+from ibtestbed.labs.twin.lifecycle import scope
 from ibtestbed.store import records
 from ibtestbed.store.runfolder import RunFolder, TrialRecord
 
@@ -14,7 +14,7 @@ FAULT = "{kind: link_down, target: 'leaf1:5', at: 2s, duration: 3s}"
 
 def plan(faults=FAULT, steps=101, expect="null", name="cut"):
     text = f"name: t\nworkload: {{steps: {steps}}}\nscenarios: [{{name: {name}, faults: [{faults}], expect: {expect}}}]"
-    return load(text.encode(), "t.yml", lambda: SCOPE)[1]
+    return load(text.encode(), "t.yml", scope).plan
 
 
 def info(plan):
@@ -72,7 +72,7 @@ def with_traffic(made, busy_ports):
 
 def write(path, plan, *made):
     folder = RunFolder(path)
-    folder.create(info(plan), "")
+    folder.create(info(plan), "", {})
     for each in made:
         writer = folder.start_trial(each.trial)
         for item in [*each.events, *each.samples]:

@@ -201,6 +201,16 @@ class SshCluster:
                 found += [process] if word in " ".join(process.cmdline()) else []
         return found
 
+    def as_root_on(self, node, script):
+        """With the mounts that its logins see."""
+        (sshd,) = [
+            p
+            for p in self.processes("[listener]")
+            if Path(f"/proc/{p.pid}/ns/net").samefile(self.root / "run/netns" / node)
+        ]
+        enter = ["nsenter", f"--target={sshd.pid}", "--net", "--mount", "--pid", "--uts"]
+        return subprocess.run([*enter, "sh", "-ec", script], capture_output=True, text=True, check=True).stdout
+
     def disk(self, node):
         return self.root / "run/disks" / node
 

@@ -1,8 +1,9 @@
 """Imports PyTorch once, then forks a rank for each request. A trial then starts in a fraction of a second.
 
 Its stdin is a listening Unix socket. A request is one byte that carries four descriptors (stdout, stderr, and
-the network and UTS namespaces to join), then a line of JSON with ``argv`` and ``env``. The answer is the
-rank's exit code. A rank is killed when its connection closes, and the server ends when the last idle one does.
+the network and UTS namespaces to join), then a line of JSON with ``argv`` and ``env``. The answer is a line with
+the rank's process id, and later its exit code. A rank is killed when its connection closes, and the server ends
+when the last idle one does.
 """
 
 from __future__ import annotations
@@ -63,6 +64,7 @@ def supervise(link: socket.socket, handles: list[int], yielding: bool) -> None:
         become_rank(request["argv"], request["env"], handles, yielding)
     for handle in handles:
         os.close(handle)
+    link.sendall(b"%d\n" % rank)
 
     def kill_on_close() -> None:
         with contextlib.suppress(OSError):

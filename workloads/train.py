@@ -5,8 +5,6 @@
 The data is "Optical Recognition of Handwritten Digits" (E. Alpaydin and C. Kaynak), as scikit-learn ships it.
 """
 
-from __future__ import annotations
-
 import argparse
 import hashlib
 import json
@@ -14,12 +12,15 @@ import os
 import sys
 import time
 from datetime import timedelta
+from typing import cast
 
+import flips
 import torch
 import torch.distributed as dist
 from sklearn.datasets import load_digits
 from sklearn.model_selection import train_test_split
 from torch import Tensor, nn
+from torch.distributed import GradBucket  # type: ignore[attr-defined]
 
 EVALUATE_EVERY = 50
 
@@ -52,6 +53,14 @@ def describe_weights(model: nn.Module) -> dict[str, object]:
     }
 
 
+def average_gradients(group: dist.ProcessGroup, bucket: GradBucket) -> torch.futures.Future[Tensor]:
+    """What DistributedDataParallel does by itself, with a place for silent corruption on the way out."""
+    gradients = bucket.buffer().div_(group.size())
+    flips.spoil(gradients)
+    summed = dist.all_reduce(gradients, group=group, async_op=True).get_future()
+    return cast("torch.futures.Future[Tensor]", summed.then(lambda done: done.value()[0]))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=600)
@@ -73,6 +82,8 @@ def main() -> None:
     torch.manual_seed(options.seed)
     model = nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 128), nn.ReLU(), nn.Linear(128, 10))
     parallel = nn.parallel.DistributedDataParallel(model, process_group=group)
+    parallel.register_comm_hook(group, average_gradients)
+    flips.listen()
     optimizer = torch.optim.SGD(parallel.parameters(), lr=options.learning_rate, momentum=0.9)
     order = torch.Generator().manual_seed(options.seed)
 

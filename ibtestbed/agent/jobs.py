@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import json
 import os
 import pwd
+import secrets
 import socket
 import subprocess
 import threading
 from pathlib import Path
 from typing import Any
 
-from .folder import Session
+from .folder import Session, locked
+from .tools import ranks
 
 _LONGEST_LINE = 1 << 16
 
@@ -42,8 +43,7 @@ class ForkServer:
 
     def connect(self) -> socket.socket:
         link = socket.socket(socket.AF_UNIX)
-        with Path(f"{self._path}.lock").open("ab") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
+        with locked(Path(f"{self._path}.lock")):
             if link.connect_ex(self._path) == 0:
                 return link
             Path(self._path).unlink(missing_ok=True)
@@ -66,7 +66,9 @@ class Rank:
         server.hold()
         self._link = server.connect()
         program = session.folder.root / "workloads" / order["program"]
-        request = json.dumps({"argv": [str(program), *order["arguments"]], "env": {**server.env, **order["env"]}})
+        self._flips = f"ibtestbed-flips-{secrets.token_hex(8)}"
+        env = {**server.env, **order["env"], "IBTESTBED_FLIPS": self._flips}
+        request = json.dumps({"argv": [str(program), *order["arguments"]], "env": env})
         out, out_end = os.pipe()
         errors, errors_end = os.pipe()
         handles = [
@@ -93,8 +95,9 @@ class Rank:
 
     def _await_exit(self) -> None:
         code = None  # The server itself went away.
-        with self._link, contextlib.suppress(OSError, ValueError):
-            code = int(self._link.recv(64))
+        with self._link, self._link.makefile("rb") as answers, contextlib.suppress(OSError, ValueError):
+            ranks.enrol(self._session.folder, int(answers.readline()), self._flips)
+            code = int(answers.readline())
         for reader in self._readers:
             reader.join(2)
         self._session.emit("exit", code=code, **self._tags)

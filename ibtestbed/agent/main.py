@@ -2,38 +2,37 @@
 
 from __future__ import annotations
 
+import importlib
 import json
 import os
-import shutil
 import sys
 from pathlib import Path
 
-from . import attach, guard, serve, watchdog
-from .folder import Folder, Session, write_json
-from .steps import Step
+from .folder import Folder, Session
+from .steps import StepError
 
-
-def arm(folder: Folder, manager: str) -> None:
-    """Keep the faults' steps, read from stdin, until the controller names the time."""
-    faults: dict[str, list[Step]] = {}
-    for step in json.load(sys.stdin.buffer):
-        for argv in (step["inject"], step["revert"], step["read"]):
-            if not all(isinstance(word, str) for word in argv):
-                sys.exit(f"each word of a command must be a string: {argv}")
-            if not shutil.which(argv[0]):
-                sys.exit(f"{argv[0]} is not installed on this node")
-        faults.setdefault(step["fault"], []).append(step)
-    for name, steps in faults.items():
-        write_json(folder.armed / f"{name}.json", steps).close()
-    guard.replay_at_boot(manager, folder)
+# A fault's commands may call these. Each is started for one injection, so nothing else is imported for it.
+_TOOLS = ("background", "flood", "netem", "partitions", "pter", "ranks", "retrain")
 
 
 def main() -> None:
     folder = Folder(Path(sys.argv[0]).resolve().parent)
     os.environ["PATH"] = os.environ.get("PATH", os.defpath) + ":/usr/local/sbin:/usr/sbin:/sbin"
     command, *arguments = sys.argv[1:]
+    try:
+        if command in _TOOLS:
+            importlib.import_module(f".tools.{command}", __package__).main(folder, *arguments)
+        else:
+            _own(folder, command, arguments)
+    except StepError as error:
+        sys.exit(str(error))
+
+
+def _own(folder: Folder, command: str, arguments: list[str]) -> None:
+    from . import arming, attach, serve, watchdog
+
     if command == "arm":
-        arm(folder, arguments[0])
+        arming.arm(folder, json.load(sys.stdin.buffer), arguments[0])
     elif command == "recover":
         print(json.dumps(watchdog.recover(folder, live_too=arguments[0] == "all")))
     elif command == "replay":

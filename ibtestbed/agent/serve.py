@@ -11,8 +11,9 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from . import guard, injector, watchdog
+from . import guard, watchdog
 from .folder import Session
+from .injector import Injection
 from .jobs import ForkServer, Rank
 
 _RESTART_S = 10.0
@@ -75,7 +76,7 @@ class Agent:
             self._ranks.append(Rank(self._session, self._server, order))
         elif order["do"] == "fire":
             cancelled = self._faults[order["fault"]] = threading.Event()
-            threading.Thread(target=injector.fire, args=(self._session, order, cancelled)).start()
+            threading.Thread(target=Injection(self._session, order, cancelled).fire).start()
         elif order["do"] == "stop":
             self._stop()
 

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import json
+import shlex
 import signal
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 from . import steps
 from .folder import Folder, Session, sleep_until, try_lock, wait_for
+from .holds import Holds
 
 _POLL_S = 0.1
 _ATTEMPTS = 5
@@ -27,8 +31,8 @@ def undo(folder: Folder, journal: Path) -> str | None:
         if not journal.exists():
             return None
         entry = json.load(file)
-        problem = _revert(entry["steps"])
         session = Session(folder, entry["session"])
+        problem = _revert(entry["steps"], Holds(session, entry["fault"]))
         if session.spool.exists():
             phase = "stuck" if problem else "reverted"
             session.emit("fault", fault=entry["fault"], phase=phase, detail=problem or "")
@@ -37,16 +41,16 @@ def undo(folder: Folder, journal: Path) -> str | None:
         return problem
 
 
-def _revert(own: list[steps.Step]) -> str | None:
+def _revert(own: list[steps.Step], holds: Holds) -> str | None:
     problem = None
     for _ in range(_ATTEMPTS):
         problem = None
         for stage in steps.stages(own):
             for step in stage:
-                steps.run(step["revert"])
+                holds.revert(step)
             for step in stage:
                 try:
-                    steps.confirm(step, "reverted", step["patience_s"] / _ATTEMPTS)
+                    steps.confirm(step, "reverted", step["patience_s"] / _ATTEMPTS, partial(holds.is_anothers, step))
                 except steps.StepError as error:
                     problem = problem or str(error)
         if not problem:
@@ -96,18 +100,20 @@ def recover(folder: Folder, live_too: bool) -> dict[str, list[str]]:
     if live_too:
         for path in folder.sessions.iterdir():
             Session(folder, path.name).end()
-    report: dict[str, list[str]] = {"reverted": [], "stuck": []}
-    for journal in sorted(folder.undo.glob("[!.]*.json"), reverse=True):
-        try:
-            entry = json.loads(journal.read_bytes())
-        except FileNotFoundError:
-            continue
-        if Session(folder, entry["session"]).is_live():
-            continue
-        own = entry["steps"]
-        if problem := undo(folder, journal):
-            commands = "; ".join(" ".join(step["revert"]) for stage in steps.stages(own) for step in stage)
-            report["stuck"].append(f"{problem} (the undo is: {commands})")
-        else:
-            report["reverted"] += [step["site"] for step in own]
-    return report
+    # One undo may need a cable or a subnet manager that another brings back, so all are run side by side.
+    with ThreadPoolExecutor(32) as pool:
+        reports = list(pool.map(partial(_recover, folder), sorted(folder.undo.glob("[!.]*.json"))))
+    return {key: [line for report in reports for line in report.get(key, ())] for key in ("reverted", "stuck")}
+
+
+def _recover(folder: Folder, journal: Path) -> dict[str, list[str]]:
+    try:
+        entry = json.loads(journal.read_bytes())
+    except FileNotFoundError:
+        return {}
+    if Session(folder, entry["session"]).is_live():
+        return {}
+    if problem := undo(folder, journal):
+        commands = "; ".join(shlex.join(step["revert"]) for stage in steps.stages(entry["steps"]) for step in stage)
+        return {"stuck": [f"{problem}. The undo is: {commands}"]}
+    return {"reverted": [step["site"] for step in entry["steps"]]}

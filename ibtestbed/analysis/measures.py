@@ -64,8 +64,12 @@ def summarise_trial(timeline: Timeline, baseline: Timeline | None, topology: Top
     return TrialSummary(
         id=trial.id,
         scenario=trial.scenario,
+        params=trial.params,
+        point=trial.point,
         repeat=trial.repeat,
+        attempt=timeline.attempt,
         baseline_id=trial.baseline_id,
+        relayed=[str(cable) for each in trial.machinery for cable in sorted(each.cables)],
         transport={"path": trial.job.path, "timeout_s": trial.job.timeout_s, **connection},
         workload_seed=trial.workload_seed,
         fault_seed=trial.fault_seed,
@@ -102,7 +106,7 @@ def _invalid_reason(timeline: Timeline) -> str | None:
 
 
 def _is_verified(fault: FaultHistory) -> bool:
-    return {"effective", "reverted"} <= fault.phases_s.keys()
+    return {"effective", "reverted"} <= fault.phases_s.keys() and "ineffective" not in fault.phases_s
 
 
 def _summarise_fault(fault: FaultHistory, recovery: Recovery, exposed: bool) -> FaultSummary:
@@ -119,6 +123,7 @@ def _summarise_fault(fault: FaultHistory, recovery: Recovery, exposed: bool) -> 
         reverted_s=fault.phases_s.get("reverted"),
         verified=_is_verified(fault),
         exposed=exposed,
+        cycles=fault.cycles,
         **asdict(recovery),
     )
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ibtestbed.campaign.expect import Integrity, Outcome, RecoveryStatus
+from ibtestbed.campaign.plan import title
 
 FORMAT = 1
 ANALYSIS_VERSION = 1  # Raised when a definition changes.
@@ -29,7 +30,7 @@ class Recovery:
 class FaultSummary(Recovery):
     kind: str
     target: str
-    parameters: dict[str, float]
+    parameters: dict[str, Any]
     cables: list[str]
     mechanism: str | None
     emulated: bool | None
@@ -39,16 +40,19 @@ class FaultSummary(Recovery):
     reverted_s: float | None
     verified: bool
     exposed: bool
+    cycles: int
 
 
 @dataclass(frozen=True, kw_only=True)
 class TrialSummary(Recovery):
     id: str
     scenario: str
-    params: dict[str, Any] = field(default_factory=dict)
+    params: dict[str, Any]
+    point: str
     repeat: int
-    attempt: int = 1
+    attempt: int
     baseline_id: str
+    relayed: list[str]
     transport: dict[str, Any]
     workload_seed: int
     fault_seed: int
@@ -70,6 +74,10 @@ class TrialSummary(Recovery):
     duration_s: float
     faults: list[FaultSummary]
     detections: list[dict[str, Any]] = field(default_factory=list)
+
+    @property
+    def title(self) -> str:
+        return title(self.scenario, self.point)
 
 
 @dataclass(frozen=True)
@@ -94,10 +102,11 @@ class Summary:
     trials: list[TrialSummary]
     expectations: list[Check]
 
-    def by_scenario(self) -> dict[str, list[TrialSummary]]:
+    def by_title(self) -> dict[str, list[TrialSummary]]:
+        """Each point of a sweep is apart."""
         groups: dict[str, list[TrialSummary]] = {}
         for trial in self.trials:
-            groups.setdefault(trial.scenario, []).append(trial)
+            groups.setdefault(trial.title, []).append(trial)
         return groups
 
     def baseline_of(self, trial: TrialSummary) -> TrialSummary | None:

@@ -29,6 +29,7 @@ class FaultHistory:
     mechanism: str | None
     emulated: bool | None
     detail: str
+    cycles: int
 
     @property
     def last_moment_s(self) -> float:
@@ -59,6 +60,7 @@ class Timeline:
     """Times count from the job's first finished step, or from the trial's start if it had none."""
 
     trial: Trial
+    attempt: int
     ended: records.TrialEnded | None
     outcome: Outcome
     progress: Progress
@@ -107,6 +109,7 @@ def build_timeline(record: TrialRecord, topology: Topology) -> Timeline:
     changes = every(records.FaultChanged)
     return Timeline(
         trial=record.trial,
+        attempt=record.attempt,
         ended=ended,
         outcome="completed" if completed else "hung" if ended and ended.ending == "hung" else "failed",
         progress=progress,
@@ -138,6 +141,7 @@ def _history(
         mechanism=started.mechanism if started else None,
         emulated=started.emulated if started else None,
         detail="; ".join(change.detail for change in changes if change.detail),
+        cycles=sum(change.phase in ("started", "down") for change in changes),
     )
 
 

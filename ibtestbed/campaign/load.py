@@ -2,46 +2,75 @@
 
 import re
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import yaml
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
+from ibtestbed.campaign import sweeps
 from ibtestbed.campaign.document import read_document
 from ibtestbed.campaign.model import Campaign
 from ibtestbed.campaign.plan import Plan
-from ibtestbed.campaign.planner import make_plan
+from ibtestbed.campaign.planner import choose, make_plan
 from ibtestbed.errors import InputError, unknown
+from ibtestbed.fabric.builtin import TOPOLOGIES
 from ibtestbed.fabric.scope import Scope
+from ibtestbed.fabric.topology import Topology
 from ibtestbed.schema import Location, MistakeError
 
 _MOST_MISTAKES = 20
 
 
+@dataclass(frozen=True)
+class Loaded:
+    campaign: Campaign  # With the first value of each sweep.
+    plan: Plan
+    resolved_text: str  # It loads to the same plan.
+
+
 def load(
-    content: bytes, source: str, find_scope: Callable[[], Scope], only: Sequence[str] = ()
-) -> tuple[Campaign, Plan]:
+    content: bytes,
+    source: str,
+    find_scope: Callable[[Topology], Scope],
+    only: Sequence[str] = (),
+    is_own_kind: Callable[[str], bool] = lambda _: False,
+) -> Loaded:
     """The lab is asked for its scope only once the file itself is sound."""
     document = read_document(content, source)
+    data: Any = document.data
+    number = None
     try:
-        campaign = Campaign.model_validate(document.data)
-        return campaign, make_plan(campaign, find_scope(), only)
+        axes = sweeps.find_axes(data)
+        first = sweeps.with_values(data, {place: each[0] for own in axes.values() for place, each in own.items()})
+        campaign = Campaign.model_validate(first, context=is_own_kind)
+        points = []
+        for number, own in axes.items():
+            for typed in sweeps.each_choice(own):
+                chosen = sweeps.with_values(first, typed)
+                chosen = chosen | {"scenarios": [] if number is None else [chosen["scenarios"][number]]}
+                points.append(sweeps.Point(number, Campaign.model_validate(chosen, context=is_own_kind), typed))
+        points = choose(campaign, points, only)
+        plan = make_plan(campaign, points, find_scope(TOPOLOGIES[campaign.topology]))
+        return Loaded(campaign, plan, _resolved_text(campaign, data, axes[None]))
     except ValidationError as error:
         details = error.errors()
         # A list whose items all failed is also reported as too short.
         mistakes = [_explain(d) for d in details if d["type"] != "too_short" or not _has_inner(d, details)]
+        if number is not None:  # That scenario was checked alone.
+            mistakes = [(("scenarios", number, *at[2:]) if at[0] == "scenarios" else at, why) for at, why in mistakes]
     except MistakeError as error:
         mistakes = [(error.location, str(error))]
     lines = sorted((document.line(location), message) for location, message in mistakes)
     raise InputError("\n".join(document.say(*line) for line in lines[:_MOST_MISTAKES]))
 
 
-def resolved_text(campaign: Campaign) -> str:
-    """The campaign with its defaults written out. It loads to the same plan."""
-    data = campaign.model_dump(mode="json", exclude_none=True)
-    # A scenario overrides only the keys that it names.
-    data["scenarios"] = [each.model_dump(mode="json", exclude_unset=True) for each in campaign.scenarios]
-    return yaml.safe_dump(data, sort_keys=False, allow_unicode=True)
+def _resolved_text(campaign: Campaign, data: Any, axes: sweeps.Axes) -> str:
+    """The campaign's defaults are written out. The scenarios stay as typed, since each overrides only what it names."""
+    top = campaign.model_dump(mode="json", exclude_none=True, exclude={"scenarios"})
+    top = sweeps.with_values(top, {place: {"sweep": values} for place, values in axes.items()})
+    return yaml.safe_dump(top | {"scenarios": data.get("scenarios") or []}, sort_keys=False, allow_unicode=True)
 
 
 def _has_inner(outer: ErrorDetails, details: list[ErrorDetails]) -> bool:
@@ -69,6 +98,8 @@ def _explain(detail: ErrorDetails) -> tuple[Location, str]:
             wanted = "one value"
         case "int_parsing" | "int_type":
             wanted = "a whole number"
+        case "float_parsing" | "float_type":
+            wanted = "a number"
         case "too_short":
             wanted = f"{context['min_length']} or more items"
         case "too_long":

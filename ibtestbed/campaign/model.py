@@ -1,30 +1,16 @@
 """The campaign format."""
 
 import unicodedata
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field, SerializeAsAny
+from pydantic import AfterValidator, Field, PlainValidator
 
+from ibtestbed.campaign.entries import Entry, read_entry
 from ibtestbed.campaign.expect import Expect
 from ibtestbed.errors import unknown
 from ibtestbed.fabric.builtin import DEFAULT, TOPOLOGIES
-from ibtestbed.faults.base import Fault
-from ibtestbed.faults.kinds import KINDS
-from ibtestbed.schema import MistakeError, Section
+from ibtestbed.schema import Section
 from ibtestbed.units import Seconds
-
-
-def _fault_of_its_kind(data: Any) -> Any:
-    if not isinstance(data, dict):
-        raise ValueError("a fault is a mapping, such as {kind: link_down, target: node1, at: 2s, duration: 3s}")
-    kind = data.get("kind")
-    if not isinstance(kind, str):
-        if misspelt := [key for key in data if all(key not in known.model_fields for known in KINDS.values())]:
-            raise MistakeError(unknown("key", misspelt[0], Fault.model_fields), misspelt[0])
-        raise ValueError(f"a fault needs one 'kind': {', '.join(KINDS)}")
-    if kind not in KINDS:
-        raise MistakeError(unknown("kind", kind, KINDS), "kind")
-    return KINDS[kind].model_validate(data)
 
 
 def _known_topology(name: str) -> str:
@@ -59,14 +45,14 @@ class Workload(Section):
 
 
 class Transport(Section):
-    path: Literal["ip"] = "ip"
+    path: Literal["ip", "verbs"] = "ip"
     timeout: Limit = 30.0
 
 
 class Scenario(Section):
     name: Name
     faults: Annotated[
-        tuple[Annotated[SerializeAsAny[Fault], BeforeValidator(_fault_of_its_kind)], ...],
+        tuple[Annotated[Entry, PlainValidator(read_entry)], ...],
         Field(min_length=1, max_length=200),
     ]
     workload: Workload | None = None

@@ -1,12 +1,17 @@
 """The trials that a campaign stands for. A plan is stored in the run folder, so its fields are a format."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from ibtestbed.campaign.expect import Expectation
 from ibtestbed.fabric.topology import Cable, Topology
 from ibtestbed.faults.base import Site
 
 BASELINE = "baseline"
+
+
+def title(scenario: str, point: str) -> str:
+    return f"{scenario} ({point})" if point else scenario
 
 
 @dataclass(frozen=True)
@@ -37,13 +42,33 @@ class PlannedFault:
     target: str
     at_s: float
     duration_s: float
-    parameters: dict[str, float]
+    parameters: dict[str, Any]
     host: str  # That of its first site.
     variants: tuple[Variant, ...]
+    at_step: int = 1  # The step that `at_s` counts from.
+    flap_s: tuple[float, float] | None = None  # In place, and lifted, by turns.
+    wording: str = ""  # Of its parameters.
+    way: str = ""
+    cuts: bool = False  # Management packets may be unable to cross its cables.
 
     @property
     def sites(self) -> list[Site]:
         return [site for variant in self.variants for site in variant.sites]
+
+    @property
+    def unpowered(self) -> set[str]:
+        return {site.details["victim"] for site in self.sites if "victim" in site.details}
+
+    @property
+    def text(self) -> str:
+        when = (
+            f"{self.at_s:g} s"
+            if self.at_step == 1
+            else f"step {self.at_step}" + f" + {self.at_s:g} s" * bool(self.at_s)
+        )
+        return ", ".join(
+            filter(None, [f"{self.kind} on {self.target}", self.wording, f"at {when} for {self.duration_s:g} s"])
+        )
 
     @property
     def cables(self) -> set[Cable]:
@@ -61,6 +86,21 @@ class Trial:
     faults: tuple[PlannedFault, ...]
     workload_seed: int
     fault_seed: int
+    params: dict[str, Any] = field(default_factory=dict)  # The sweep's point,
+    point: str = ""  # and as it was typed.
+    machinery: tuple[PlannedFault, ...] = ()  # At zero strength, and in place throughout.
+
+    @property
+    def title(self) -> str:
+        return title(self.scenario, self.point)
+
+    @property
+    def injections(self) -> tuple[PlannedFault, ...]:
+        return *self.faults, *self.machinery
+
+    @property
+    def unpowered(self) -> set[str]:
+        return {host for fault in self.faults for host in fault.unpowered}
 
     @property
     def is_baseline(self) -> bool:

@@ -4,64 +4,120 @@ import hashlib
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import TypeVar
 
-from ibtestbed.campaign.model import Campaign, Scenario, Transport, Workload
+from ibtestbed.campaign.model import Campaign, Transport, Workload
 from ibtestbed.campaign.placement import Placement
 from ibtestbed.campaign.plan import BASELINE, Job, Plan, PlannedFault, Trial
+from ibtestbed.campaign.sweeps import Point
 from ibtestbed.errors import InputError, unknown
-from ibtestbed.fabric.builtin import TOPOLOGIES
 from ibtestbed.fabric.region import region
 from ibtestbed.fabric.scope import Scope
 from ibtestbed.fabric.topology import Topology
-from ibtestbed.faults.base import Fault
+from ibtestbed.faults.base import Ground
+from ibtestbed.faults.timing import MAX_FAULTS
 from ibtestbed.schema import Location, MistakeError
 
 MAX_TRIALS = 10_000
-# A cable is out of use for a moment before and after its fault, while its port is read and its link trains.
-_MARGIN_S = 0.25
+_MAX_ALL_FAULTS = 50_000
 _HANG_GRACE_S = 10.0
 
 _Part = TypeVar("_Part", Workload, Transport)
 
 
-def make_plan(campaign: Campaign, scope: Scope, only: Sequence[str]) -> Plan:
-    """Each repeat runs every scenario, each after its own baseline, so that drift touches all alike."""
-    topology = scope.topology or TOPOLOGIES[campaign.topology]
+def choose(campaign: Campaign, points: Sequence[Point], only: Sequence[str]) -> list[Point]:
+    """The points to run, once it is clear that they are not too many. No lab is needed for this."""
     _check_names(campaign, only)
-    workload = _on_hosts(campaign.workload, topology, scope, ("workload",))
-    chosen = {}
-    for number, scenario in enumerate(campaign.scenarios):
-        if not only or scenario.name in only:
-            where = ("scenarios", number)
-            own = scenario.workload and _on_hosts(scenario.workload, topology, scope, (*where, "workload"))
-            job = _job(_over(workload, own), _over(campaign.transport, scenario.transport), topology)
-            chosen[scenario.name] = job, _plan_faults(scenario, Placement(topology, scope), where)
+    chosen = [p for p in points if p.number is not None and (not only or p.campaign.scenarios[0].name in only)]
     if not chosen or BASELINE in only:
-        chosen = {BASELINE: (_job(workload, campaign.transport, topology), ()), **chosen}
+        chosen[:0] = [point for point in points if point.number is None]
+    faults = 0
+    for point in chosen:
+        entries = [entry for scenario in point.campaign.scenarios for entry in scenario.faults]
+        if (count := sum(len(entry) * entry[0].expected_count for entry in entries)) > MAX_FAULTS:
+            message = f"with its repeats and ramps, this scenario has over {MAX_FAULTS} faults"
+            raise MistakeError(message, "scenarios", point.number or 0, "faults")
+        faults += count * campaign.repeats
+    trials = len({_parts(point) for point in chosen}) + sum(point.number is not None for point in chosen)
+    if trials * campaign.repeats > MAX_TRIALS or faults > _MAX_ALL_FAULTS:
+        message = f"the campaign has more than {MAX_TRIALS:,} trials or {_MAX_ALL_FAULTS:,} faults; lower 'repeats'"
+        raise MistakeError(message, "repeats")
+    return chosen
 
+
+def make_plan(campaign: Campaign, points: Sequence[Point], scope: Scope) -> Plan:
+    """Each repeat runs every point, each after its own baseline, so that drift touches all alike."""
+    settings = [_Setting(point, scope) for point in points]
     trials: list[Trial] = []
 
-    def add(name: str, repeat: int, job: Job, faults: tuple[PlannedFault, ...], baseline_id: str | None) -> str:
-        if len(trials) == MAX_TRIALS:
-            raise MistakeError(f"the campaign has more than {MAX_TRIALS:,} trials; lower 'repeats'", "repeats")
+    def add(name: str, repeat: int, setting: _Setting, baseline: Trial | None) -> Trial:
         slug = re.sub(r"[^a-z0-9]+", "-", name.lower())[:40].strip("-") or "scenario"
-        trial_id = f"{len(trials) + 1:03d}-{slug}-r{repeat}"
-        seed = campaign.seed + repeat - 1
+        own_id, seed = f"{len(trials) + 1:03d}-{slug}-r{repeat}", campaign.seed + repeat - 1
         fault_seed = int.from_bytes(hashlib.sha256(f"{seed}/{name}".encode()).digest()[:4])
-        trials.append(Trial(trial_id, name, repeat, baseline_id or trial_id, job, faults, seed, fault_seed))
-        return trial_id
+        faults = setting.faults(fault_seed) if baseline else ()
+        params, label = setting.point.params(not baseline), setting.point.label(not baseline)
+        trial = Trial(
+            own_id, name, repeat, own_id, setting.job, faults, seed, fault_seed, params, label, setting.machinery
+        )
+        trials.append(replace(trial, baseline_id=baseline.id) if baseline else trial)
+        return trials[-1]
 
     for repeat in range(1, campaign.repeats + 1):
-        baselines: dict[Job, str] = {}
-        for name, (job, faults) in chosen.items():
-            if job not in baselines:
-                baselines[job] = add(BASELINE, repeat, job, (), None)
-            if faults:
-                add(name, repeat, job, faults, baselines[job])
-    expectations = {s.name: s.expect.expectations() for s in campaign.scenarios if s.expect and s.name in chosen}
-    hit = {cable for _, faults in chosen.values() for fault in faults for cable in fault.cables}
-    return Plan(campaign.name, region(topology, hit), tuple(trials), expectations)
+        baselines: dict[object, Trial] = {}
+        for setting in settings:
+            key = setting.job, frozenset(cable for each in setting.machinery for cable in each.cables)
+            if key not in baselines:
+                baselines[key] = add(BASELINE, repeat, setting, None)
+            for scenario in setting.point.campaign.scenarios:
+                add(scenario.name, repeat, setting, baselines[key])
+    if "verbs" not in scope.capabilities and any(setting.job.path == "verbs" for setting in settings):
+        raise MistakeError("no workload can use the path 'verbs' on this lab; did you mean 'ip'?", "transport", "path")
+    scenarios = [scenario for point in points for scenario in point.campaign.scenarios]
+    expectations = {scenario.name: scenario.expect.expectations() for scenario in scenarios if scenario.expect}
+    hit = {cable for trial in trials for fault in trial.faults for cable in fault.cables}
+    return Plan(campaign.name, region(scope.topology, hit), tuple(trials), expectations)
+
+
+class _Setting:
+    """A point on a lab."""
+
+    def __init__(self, point: Point, scope: Scope) -> None:
+        self.point = point
+        self._where: Location = () if point.number is None else ("scenarios", point.number)
+        scenario = next(iter(point.campaign.scenarios), None)
+        workload, transport = _parts(point)
+        names_nodes = scenario and scenario.workload and scenario.workload.nodes
+        workload = _on_hosts(workload, scope, (*(self._where if names_nodes else ()), "workload"))
+        self.job = _job(workload, transport, scope.topology)
+        entries = scenario.faults if scenario else ()
+        with self._blaming():
+            for number, (fault, *_) in enumerate(entries):
+                if (fault.at_step or 0) >= self.job.steps:
+                    raise MistakeError(f"the job ends at step {self.job.steps}", "faults", number, "at_step")
+            self._placement = Placement(entries, Ground(scope, self.job.nodes, self.job.path))
+            self.machinery = self._placement.machinery
+            is_random = any(entry[0].mean_interval for entry in entries)
+            self._fixed = None if is_random else self._placement.faults(0)
+
+    def faults(self, seed: int) -> tuple[PlannedFault, ...]:
+        with self._blaming():
+            return self._fixed or self._placement.faults(seed)
+
+    @contextmanager
+    def _blaming(self) -> Iterator[None]:
+        try:
+            yield
+        except MistakeError as error:
+            at_point = f" (with {self.point.label()})" if self.point.typed else ""
+            raise MistakeError(f"{error}{at_point}", *self._where, *error.location) from None
+
+
+def _parts(point: Point) -> tuple[Workload, Transport]:
+    campaign, own = point.campaign, next(iter(point.campaign.scenarios), None)
+    return _over(campaign.workload, own.workload if own else None), _over(
+        campaign.transport, own.transport if own else None
+    )
 
 
 def _check_names(campaign: Campaign, only: Sequence[str]) -> None:
@@ -78,8 +134,9 @@ def _check_names(campaign: Campaign, only: Sequence[str]) -> None:
             raise MistakeError(f"repeated scenario name {name!r}", "scenarios", number, "name")
 
 
-def _on_hosts(workload: Workload, topology: Topology, scope: Scope, where: Location) -> Workload:
+def _on_hosts(workload: Workload, scope: Scope, where: Location) -> Workload:
     """With the lab's own names for its nodes."""
+    topology = scope.topology
     if workload.nodes is None:
         if len(topology.compute) < 2:
             raise MistakeError(f"a job needs two nodes, and this lab has only {topology.compute[0]}", *where)
@@ -110,40 +167,3 @@ def _job(workload: Workload, transport: Transport, topology: Topology) -> Job:
         path=transport.path,
         timeout_s=transport.timeout,
     )
-
-
-def _plan_faults(scenario: Scenario, placement: Placement, where: Location) -> tuple[PlannedFault, ...]:
-    faults = scenario.faults
-
-    @contextmanager
-    def blaming_target(number: int) -> Iterator[None]:
-        try:
-            yield
-        except ValueError as error:
-            raise MistakeError(str(error), *where, "faults", number, "target") from None
-
-    options = []
-    for number, fault in enumerate(faults):
-        if fault.needs not in placement.scope.capabilities:
-            message = f"this lab cannot produce {fault.kind!r}; --only runs the other scenarios"
-            raise MistakeError(message, *where, "faults", number, "kind")
-        with blaming_target(number):
-            options.append(placement.options(fault))
-    planned = []
-    for number, fault in enumerate(faults):
-        cuts = [n for n, other in enumerate(faults) if n != number and other.cuts and _overlap(fault, other)]
-        also_cut = {cable for n in cuts for cables in options[n] for cable in cables}
-        with blaming_target(number):
-            if fault.cuts and (
-                shared := [cable for cables in options[number] for cable in cables if cable in also_cut]
-            ):
-                raise ValueError(
-                    f"{fault.target!r} and another fault may both cut {shared[0]} at one time; "
-                    f"keep them {_MARGIN_S:g}s apart, or name different cables"
-                )
-            planned.append(placement.place(fault, options[number], also_cut))
-    return tuple(planned)
-
-
-def _overlap(one: Fault, other: Fault) -> bool:
-    return one.at < other.at + other.duration + _MARGIN_S and other.at < one.at + one.duration + _MARGIN_S

@@ -20,6 +20,7 @@ for command in (
     campaigns.validate,
     campaigns.run,
     campaigns.report,
+    campaigns.faults,
     lab.recover,
     provisioning.provision,
     provisioning.verify,

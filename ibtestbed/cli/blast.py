@@ -11,20 +11,28 @@ from ibtestbed.labs.lab import Lab
 from ibtestbed.units import show_seconds
 
 _MOST_NAMED = 12
+_HARMS = {
+    "service": "It stops a subnet manager, which the whole fabric depends on.",
+    "partitions": "It has the subnet manager rewrite its partitions, and sweep the whole fabric.",
+    "perftest": "Its traffic can slow anyone who shares a switch with it.",
+    "playbook": "What your playbook's commands do is not known here; --dry-run shows them.",
+}
 
 
 def show(plan: Plan, lab: Lab) -> None:
-    scenarios = {trial.scenario: trial.faults for trial in plan.trials if trial.faults}
-    if not scenarios:
+    alike: dict[tuple[str, ...], list[PlannedFault]] = {}
+    for trial in plan.trials:
+        for fault in trial.faults:
+            what = f"{trial.title}: {fault.kind} on {fault.target} for {show_seconds(fault.duration_s)}"
+            alike.setdefault((what, *_reach(fault, lab)), []).append(fault)
+    if not alike:
         return
-    repeats = max(trial.repeat for trial in plan.trials)
-    out.print("Blast radius" + (f", in each of {repeats} repeats:" if repeats > 1 else ":"))
-    for name, faults in scenarios.items():
-        for fault in faults:
-            out.print(f"  {name}: {fault.kind} on {fault.target} for {show_seconds(fault.duration_s)}")
-            for line in _reach(fault, lab):
-                out.print(f"    {line}")
-    injectors = {site.host for faults in scenarios.values() for fault in faults for site in fault.sites}
+    out.print("Blast radius:")
+    for (what, *reach), faults in alike.items():
+        out.print(f"  {what}" + (f", {len(faults)} times in all" if len(faults) > 1 else ""))
+        for line in reach:
+            out.print(f"    {line}")
+    injectors = {site.host for faults in alike.values() for fault in faults for site in fault.sites}
     if unguarded := sorted(name for name in injectors if lab.hosts[name].guard == "none"):
         warn(
             f"On {', '.join(unguarded)}, the watchdog cannot leave the job's cgroup, and nothing replays an undo at "
@@ -50,16 +58,22 @@ def _reach(fault: PlannedFault, lab: Lab) -> Iterator[str]:
     topology = lab.topology
     own = {port.node for host in topology.operators for port in topology.rails(host)}
     cables = sorted(fault.cables)
-    yield f"{'One of these cables' if len(fault.variants) > 1 else 'Cables'}: {_some(list(map(str, cables)))}"
-    yield f"Ports changed: {_some([f'{site.port} (by {site.host})' for site in fault.sites])}"
+    if cables:
+        yield f"{'One of these cables' if len(fault.variants) > 1 else 'Cables'}: {_some(list(map(str, cables)))}"
+    acts = list(dict.fromkeys(f"{site.port} (by {site.host})" for site in fault.sites))
+    how = "Ports changed" if fault.way in ("ibportstate", "retrain") else f"It acts by {fault.way} at"
+    yield f"{how}: {_some(acts)}"
     others = {node.name for node in topology.adapters} - own
-    harms = []
+    harms = [f"It CUTS THE POWER of {host}, with all that runs there." for host in fault.unpowered]
     if cut_off := sorted({end.node for cable in cables for end in cable} & others):
         harms.append(f"Hosts outside the inventory LOSE A CABLE: {_some(cut_off)}")
     if others and any(map(topology.is_trunk, cables)):
-        harms.append(f"It cuts between switches, which {len(others)} adapters outside the inventory share.")
-    if others and any(master in cable for cable in cables for master in lab.masters):
+        verb = "cuts" if fault.cuts else "acts"
+        harms.append(f"It {verb} between switches, which {len(others)} adapters outside the inventory share.")
+    if others and fault.cuts and any(master in cable for cable in cables for master in lab.masters):
         harms.append("It cuts off the subnet manager, which the whole fabric depends on.")
+    if others and fault.way in _HARMS:
+        harms.append(_HARMS[fault.way])
     yield from harms or ["No host outside the inventory loses a path."]
 
 

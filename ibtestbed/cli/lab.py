@@ -113,7 +113,7 @@ def status() -> None:
     out.print(f"Switches: {', '.join(switch.name for switch in topology.switches)}")
     out.print(f"Subnet managers: {', '.join(f'{name} {role}' for name, role in state.subnet_managers.items())}")
     out.print(f"Cables: {len(topology.cables) - len(state.cables_down)} of {len(topology.cables)} Active")
-    for problem in [*(f"{cable} is {ends}" for cable, ends in state.cables_down.items()), *state.losses]:
+    for problem in [*(f"{cable} is {ends}" for cable, ends in state.cables_down.items()), *state.impairments]:
         out.print(f"  {problem}")
     if server := influx_server.find():
         out.print(f"InfluxDB: {server.url}, database {server.bucket}")

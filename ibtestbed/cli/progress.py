@@ -1,11 +1,12 @@
 """Shows how far a run is, and how long it has left."""
 
 import time
+from collections.abc import Sequence
 from typing import Self
 
 from rich import progress
 
-from ibtestbed.campaign.plan import Plan, Trial
+from ibtestbed.campaign.plan import Trial
 from ibtestbed.cli.output import errors, warn
 from ibtestbed.store.records import Event, FaultChanged, StepFinished
 
@@ -16,9 +17,9 @@ _PHASES = {"effective": "is in place", "reverted": "is undone", "stuck": "could 
 class Progress:
     """A line for each trial and fault, and on a terminal a bar below them."""
 
-    def __init__(self, plan: Plan) -> None:
-        self._plan = plan
-        self._total = sum(trial.job.steps for trial in plan.trials)
+    def __init__(self, trials: Sequence[Trial]) -> None:
+        self._trials = trials
+        self._total = sum(trial.job.steps for trial in trials)
         self._bar = progress.Progress(
             progress.TextColumn("{task.description}", markup=False),
             progress.BarColumn(),
@@ -46,9 +47,9 @@ class Progress:
         if trial:
             self._before += self._trial.job.steps if self._trial else 0
             self._trial = trial
-            count = f"[{self._plan.trials.index(trial) + 1}/{len(self._plan.trials)}]"
+            count = f"[{self._trials.index(trial) + 1}/{len(self._trials)}]"
             left = self._time_left(self._before)
-            errors.print(f"{count} {trial.scenario}, repeat {trial.repeat}" + (f" ({left})" if left else ""))
+            errors.print(f"{count} {trial.title}, repeat {trial.repeat}" + (f" ({left})" if left else ""))
         self._bar.update(self._task, description=activity)
 
     def see(self, event: Event) -> None:

@@ -40,10 +40,10 @@ def show(folder: RunFolder) -> Summary:
 
 
 def exit_code(summary: Summary) -> int:
-    for scenario, trials in summary.by_scenario().items():
+    for title, trials in summary.by_title().items():
         valid = [trial for trial in trials if trial.valid]
         if not valid:
-            raise LabError(f"The scenario {scenario!r} has no valid repeat.")
-        if scenario == BASELINE and (dead := [trial.id for trial in valid if trial.outcome != "completed"]):
+            raise LabError(f"The scenario {title!r} has no valid repeat.")
+        if trials[0].scenario == BASELINE and (dead := [trial.id for trial in valid if trial.outcome != "completed"]):
             raise LabError(f"The job did not complete even with no fault. See trials/{dead[0]}/logs in the run folder.")
     return 0 if all(check.passed for check in summary.expectations) else 1

@@ -37,8 +37,12 @@ class Venue:
     def is_shared(self) -> bool:
         return not self._is_twin and self.lab.is_shared
 
-    def scope(self) -> Scope:
-        return lifecycle.SCOPE if self._is_twin else self.lab.scope
+    def scope(self, topology: Topology) -> Scope:
+        return lifecycle.scope(topology) if self._is_twin else self.lab.scope
+
+    def described(self, topology: Topology) -> Lab:
+        """Nothing is started."""
+        return lifecycle.describe(topology, None, {}) if self._is_twin else self.lab
 
     def open(self, topology: Topology) -> AbstractContextManager[Lab]:
         return lifecycle.standing_or_throwaway(topology) if self._is_twin else nullcontext(self.lab)

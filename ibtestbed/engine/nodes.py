@@ -101,6 +101,10 @@ class Fleet:
             failures = [f"{name}: {node.line.failure}" for name, node in self.nodes.items() if node.line.failure]
             raise LabError("; ".join(failures) or "a line was closed")
 
+    def let_go(self, host: str) -> None:
+        """Of a host whose power is off by design."""
+        self.nodes.pop(host).line.close()
+
     def close(self) -> None:
         with ThreadPoolExecutor(len(self.nodes)) as pool:
             list(pool.map(lambda node: node.line.close(), self.nodes.values()))

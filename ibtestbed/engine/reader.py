@@ -6,17 +6,17 @@ from ibtestbed.campaign.plan import Trial
 from ibtestbed.engine.nodes import Answer, Node
 from ibtestbed.fabric import readings
 from ibtestbed.fabric.routes import Route, directed_routes
+from ibtestbed.fabric.status import parse_sminfo
 from ibtestbed.fabric.topology import Cable, Port, Topology
-from ibtestbed.faults.kinds import KINDS
 
 
 def cuts_of(trial: Trial) -> set[Cable]:
-    return {cable for fault in trial.faults if KINDS[fault.kind].cuts for cable in fault.cables}
+    return {cable for fault in trial.faults if fault.cuts for cable in fault.cables}
 
 
 def best_observer(trial: Trial, topology: Topology, powerless: Collection[str]) -> str | None:
     """The host that keeps most switches in sight through the trial's cuts."""
-    able = [host for host in topology.operators if host not in powerless]
+    able = [host for host in topology.operators if host not in {*powerless, *trial.unpowered}]
     return max(able, key=lambda host: len(directed_routes(topology, host, cuts_of(trial))), default=None)
 
 
@@ -53,6 +53,12 @@ class Reader:
         answers = self._scan("dump_fts", "ibroute", "-n") if self._routes else []
         tables, known = readings.parse_tables("".join(answer.output for answer in answers)), self.topology.by_guid
         return {known[guid].name: table for guid, table in tables.items() if guid in known}
+
+    def master(self) -> int | None:
+        """The GUID of the subnet manager that is in charge."""
+        own = self.topology.job_port(self._node.host.name)
+        manager = parse_sminfo(self._tool("sminfo", own).output)
+        return manager.guid if manager and manager.state == "MASTER" else None
 
     def counters(self, port: Port, lid: int, extended: bool) -> tuple[float, dict[int, dict[str, int]]]:
         """When they were read, and by port number. On a switch, all its ports are read."""

@@ -4,14 +4,15 @@ import os
 import platform
 import secrets
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
+from functools import partial
 from importlib.metadata import version
 from typing import Protocol
 
 from ibtestbed import __version__, paths
 from ibtestbed.campaign.plan import Plan, Trial
-from ibtestbed.engine import deployment
+from ibtestbed.engine import arming, deployment
 from ibtestbed.engine.ansible import Ansible
 from ibtestbed.engine.nodes import Fleet, now
 from ibtestbed.engine.reader import Reader, best_observer, cuts_of
@@ -19,6 +20,7 @@ from ibtestbed.engine.trial import TrialRun
 from ibtestbed.errors import LabError, refuse
 from ibtestbed.fabric.topology import Cable
 from ibtestbed.labs.lab import Lab
+from ibtestbed.labs.shell import Shell
 from ibtestbed.slot import Slot, wait_until
 from ibtestbed.store.influx_points import to_line
 from ibtestbed.store.influx_server import Server
@@ -27,6 +29,7 @@ from ibtestbed.store.records import Event, PortSample, RunInfo
 from ibtestbed.store.runfolder import RunFolder
 
 _SWEEP_LIMIT_S = 35.0  # OpenSM may wait for its periodic sweep before it raises a port.
+_BOOT_LIMIT_S = 900.0
 _MOST_BROKEN = 3
 
 
@@ -64,9 +67,9 @@ def describe_run(plan: Plan, lab: Lab) -> RunInfo:
 
 
 def hosts_used(plan: Plan, lab: Lab) -> list[str]:
-    trials = {trial.scenario: trial for trial in plan.trials}.values()
-    observers = {best_observer(trial, plan.topology, lab.scope.powerless) for trial in trials}
-    injectors = {site.host for trial in trials for fault in trial.faults for site in fault.sites}
+    unlike = {(frozenset(cuts_of(trial)), frozenset(trial.unpowered)): trial for trial in plan.trials}.values()
+    observers = {best_observer(trial, plan.topology, lab.scope.powerless) for trial in unlike}
+    injectors = {site.host for trial in plan.trials for fault in trial.injections for site in fault.sites}
     return sorted({*_job_hosts(plan), *injectors, *filter(None, observers)})
 
 
@@ -93,8 +96,9 @@ class Run:
         self._ansible = Ansible(lab.inventory, folder.logs / "ansible.log")
         self._hosts = hosts_used(info.plan, lab)
         self._healthy: set[Cable] | None = None
+        self._master: int | None = None
 
-    def execute(self, influx: Server | None) -> None:
+    def execute(self, trials: Sequence[Trial], playbooks: arming.Playbooks, influx: Server | None) -> None:
         self._watcher.begin("deploying")
         if left := deployment.deploy(self._ansible, self._hosts):
             self._watcher.warn(f"An earlier run had left faults on {', '.join(left)}. They are now undone.")
@@ -107,16 +111,26 @@ class Run:
 
             fleet = new_fleet()  # The agents import torch while the faults are being armed.
             self._watcher.begin("arming")
-            deployment.arm(self._ansible, self._lab, self._plan.trials)
+            arming.arm(self._ansible, self._lab, trials, playbooks)
             broken = 0
-            for trial in self._plan.trials:
+            for trial in trials:
                 self._watcher.begin("preparing", trial)
-                if broken or not fleet.is_whole():
+                if booting := sorted(set(self._hosts) - set(fleet.nodes)):
+                    self._await_boot(booting)
+                if broken or booting or not fleet.is_whole():
                     fleet = new_fleet()
                 problem = self._run_trial(trial, fleet, self._prepare(trial, fleet), writer)
                 broken = broken + 1 if problem else 0
                 if broken == _MOST_BROKEN:
                     raise LabError(f"The testbed failed in {broken} trials in a row: {problem}.")
+
+    def _await_boot(self, hosts: list[str]) -> None:
+        self._watcher.begin(f"waiting for {', '.join(hosts)} to boot")
+        for host in map(self._lab.hosts.__getitem__, hosts):
+            has_address = ["sh", "-c", 'ip -oneline address show "$1" scope global | grep -q .', "sh", host.interface]
+            if not wait_until(partial(_succeeds, host.shell, has_address), _BOOT_LIMIT_S, 1):
+                raise LabError(f"{host.name} was switched on again, and did not come back in {_BOOT_LIMIT_S:g} s.")
+        deployment.deploy(self._ansible, hosts)
 
     def _prepare(self, trial: Trial, fleet: Fleet) -> Reader | None:
         """A trial starts only on the fabric that the run started on."""
@@ -128,12 +142,18 @@ class Run:
         whole = Reader(fleet.nodes[observer], topology, ())
         if self._healthy is None:
             self._healthy = whole.active_cables()
+            self._master = (
+                whole.master() if any(f.kind == "sm_down" for t in self._plan.trials for f in t.faults) else None
+            )
             if down := whole.visible_cables() - self._healthy:
                 self._watcher.warn(f"These cables were down before the run began: {_list(down)}.")
         healthy = self._healthy & whole.visible_cables()
         if not wait_until(lambda: healthy <= whole.active_cables(), _SWEEP_LIMIT_S + self._lab.link_up_s, 0.2):
             down = healthy - whole.active_cables()
             raise LabError(f"These cables did not become Active again: {_list(down)}. Is a subnet manager running?")
+        if self._master and not wait_until(lambda: whole.master() == self._master, _SWEEP_LIMIT_S, 0.2):
+            self._watcher.warn(f"The subnet manager at {self._master:#018x} is no longer the master.")
+            self._master = whole.master()
         return Reader(fleet.nodes[observer], topology, cuts_of(trial))
 
     def _run_trial(self, trial: Trial, fleet: Fleet, reader: Reader | None, influx: InfluxWriter | None) -> str:
@@ -158,6 +178,10 @@ class Run:
         if ended.reason:
             self._watcher.warn(f"Trial {trial.id} is invalid: {ended.reason}.")
         return ended.reason
+
+
+def _succeeds(shell: Shell, argv: Sequence[str]) -> bool:
+    return not shell.run(argv).code
 
 
 def _list(cables: set[Cable]) -> str:

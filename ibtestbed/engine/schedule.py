@@ -1,19 +1,23 @@
 """Gives each armed fault its time and its cables, and follows it until it is undone."""
 
+from collections import defaultdict
 from collections.abc import Callable
 
 from ibtestbed.campaign.plan import Trial
+from ibtestbed.engine.arming import armed_name
 from ibtestbed.engine.collector import Collector
-from ibtestbed.engine.deployment import armed_name
 from ibtestbed.engine.nodes import Fleet, Message, now
-from ibtestbed.store.records import FaultChanged, FaultPlanned, Phase
+from ibtestbed.errors import LabError
+from ibtestbed.store.records import FaultChanged, FaultPlanned, Phase, StepFinished
 
 # An agent needs this much notice, to read the port and put the undo on disk.
-_NOTICE_S = 0.3
+NOTICE_S = 0.3
 _UNDONE: set[Phase] = {"skipped", "refused", "reverted"}
 
 
 class Schedule:
+    """The trial's machinery is numbered after its faults, and is not recorded."""
+
     def __init__(
         self,
         trial: Trial,
@@ -28,10 +32,11 @@ class Schedule:
         self._collector = collector
         self._record = record
         self._unguarded_until = unguarded_until
-        self._numbers = {self._name(number): number for number in range(len(trial.faults))}
+        self._numbers = {self._name(number): number for number in range(len(trial.injections))}
+        self._finishes: defaultdict[int, list[float]] = defaultdict(list)  # Of each step that a fault waits for.
         self._unsent: dict[int, float] = {}
         self._phases: dict[int, dict[str, set[Phase]]] = {}  # What each of a fault's hosts has reported.
-        self._notice_s = _NOTICE_S + 2 * max(node.clock.uncertainty_s for node in fleet.nodes.values())
+        self._notice_s = NOTICE_S + 2 * max(node.clock.uncertainty_s for node in fleet.nodes.values())
 
     @property
     def may_be_injected(self) -> bool:
@@ -42,15 +47,29 @@ class Schedule:
         final = _UNDONE | {"stuck"}
         return {host for hosts in self._phases.values() for host, phases in hosts.items() if not phases & final}
 
-    def start(self, origin: float) -> None:
-        """If the first fault is too soon to give notice of, all move later together."""
-        faults = self._trial.faults
-        origin = max([origin, *(now() + self._notice_s - fault.at_s for fault in faults)])
-        self._unsent = {number: origin + fault.at_s for number, fault in enumerate(faults)}
+    def start_machinery(self) -> None:
+        for number in range(len(self._trial.faults), len(self._trial.injections)):
+            self._order(number, 0, now() + self._notice_s)
+
+    def is_ready(self) -> bool:
+        """Whether the machinery is in place. Ask before any fault is sent."""
+        reports = [phases for hosts in self._phases.values() for phases in hosts.values()]
+        if any(phases - {"started", "effective"} for phases in reports):
+            raise LabError("a relay could not be put into its cable")
+        return all("effective" in phases for phases in reports)
+
+    def see_step(self, report: StepFinished) -> None:
+        """If the first of a step's faults is too soon to give notice of, they all move later together."""
+        if faults := {n: fault for n, fault in enumerate(self._trial.faults) if fault.at_step == report.step}:
+            finishes = self._finishes[report.step]
+            finishes.append(report.t)
+            if len(finishes) == len(self._trial.job.nodes):
+                origin = max([*finishes, *(now() + self._notice_s - fault.at_s for fault in faults.values())])
+                self._unsent |= {number: origin + fault.at_s for number, fault in faults.items()}
 
     def send_due(self) -> None:
         """A fault with one possible target goes at once; ``busiest`` is chosen as late as it can be."""
-        for number, planned in list(self._unsent.items()):
+        for number, planned in sorted(self._unsent.items(), key=lambda item: item[1]):
             fault = self._trial.faults[number]
             variant = 0
             if len(fault.variants) > 1:
@@ -65,28 +84,37 @@ class Schedule:
     def _fire(self, number: int, variant: int, planned: float) -> None:
         fault = self._trial.faults[number]
         self._record(FaultPlanned(t=now(), fault=number, planned=planned, cables=fault.variants[variant].cables))
-        nodes = {site.host: self._fleet.nodes[site.host] for site in fault.variants[variant].sites}
+        hosts = [self._fleet.nodes[site.host].host for site in fault.variants[variant].sites]
         is_late = self._unguarded_until is not None and planned + fault.duration_s > self._unguarded_until
-        if is_late and (unguarded := [name for name, node in nodes.items() if node.host.guard == "none"]):
+        if is_late and (unguarded := [host.name for host in hosts if host.guard == "none"]):
             detail = f"it would outlast the Slurm job, and nothing on {unguarded[0]} would then undo it"
             self._record(FaultChanged(t=now(), fault=number, phase="refused", detail=detail))
-            return
-        self._phases[number] = {name: set() for name in nodes}
-        which = {"fault": self._name(number), "armed": armed_name(self._trial, number), "variant": variant}
-        for node in nodes.values():
-            node.order("fire", **which, at=planned + node.clock.offset_s, duration_s=fault.duration_s)
+        else:
+            self._order(number, variant, planned)
 
-    def take(self, message: Message) -> None:
+    def _order(self, number: int, variant: int, planned: float) -> None:
+        fault = self._trial.injections[number]
+        self._phases[number] = {site.host: set() for site in fault.variants[variant].sites}
+        which = {"fault": self._name(number), "armed": armed_name(self._trial, number), "variant": variant}
+        for place, host in enumerate(self._phases[number]):
+            node, seed = self._fleet.nodes[host], (self._trial.fault_seed * 1000 + number) * 10**6 + place * 1000
+            at = planned + node.clock.offset_s
+            node.order("fire", **which, at=at, duration_s=fault.duration_s, flap_s=fault.flap_s, seed=seed)
+
+    def take(self, message: Message) -> FaultChanged | None:
         """A fault on several hosts starts with the first of them, and is effective or reverted with the last."""
         if (number := self._numbers.get(message.body["fault"])) is None:
-            return
+            return None
         change = FaultChanged.model_validate(message.body | {"t": message.t, "fault": number})
         hosts = self._phases[number]
         hosts[message.host].add(change.phase)
         count = sum(change.phase in phases for phases in hosts.values())
         wanted = {"started": 1, "effective": len(hosts), "reverted": len(hosts)}.get(change.phase, count)
-        if count == wanted:
-            self._record(change)
+        is_echo = change.phase in ("up", "down") and message.host != next(iter(hosts))
+        if count != wanted or is_echo or number >= len(self._trial.faults):
+            return None
+        self._record(change)
+        return change
 
     def _name(self, number: int) -> str:
         return f"{self._trial.id}-f{number}"

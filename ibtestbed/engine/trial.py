@@ -16,6 +16,7 @@ from ibtestbed.labs.lab import Lab
 from ibtestbed.store.records import (
     Ending,
     Event,
+    FaultChanged,
     PortSample,
     RankExited,
     StepFinished,
@@ -56,7 +57,6 @@ class TrialRun:
         unguarded_until = lab.ends_at and lab.ends_at - lab.link_up_s
         self._schedule = Schedule(trial, fleet, self._collector, record, unguarded_until)
         self._running: set[int] = set()
-        self._first_steps: list[float] = []
         self._give_up_at = now() + max(_START_LIMIT_S * lab.slowness, trial.job.hang_limit_s)
         self._failed = False
 
@@ -68,7 +68,7 @@ class TrialRun:
         """An interrupt is recorded, and raised again once the trial is cleared away."""
         ending: Ending = "interrupted"
         reason = ""
-        first = self._fleet.nodes[self._trial.job.nodes[0]]
+        first = self._fleet.nodes[min(self._trial.job.nodes, key=self._trial.unpowered.__contains__)]
         before = _cpu_stall(first)
         self._record(TrialStarted(t=now(), clocks={name: node.clock for name, node in self._fleet.nodes.items()}))
         try:
@@ -89,6 +89,10 @@ class TrialRun:
         return ended
 
     def _follow_job(self) -> Ending:
+        self._schedule.start_machinery()
+        while not self._schedule.is_ready():
+            self._fleet.require_whole()
+            self._take_next()
         for rank, name in enumerate(self._trial.job.nodes):
             self._running.add(rank)
             self._fleet.nodes[name].order("launch", **workload.launch_order(self._lab, self._trial, rank))
@@ -126,16 +130,27 @@ class TrialRun:
         except queue.Empty:
             return
         if message.body["event"] == "fault":
-            self._schedule.take(message)
+            if (change := self._schedule.take(message)) and change.phase == "effective":
+                self._mourn(change)
         elif message.body["trial"] == self._trial.id:
             self._take_from_rank(message, message.body["rank"])
 
+    def _mourn(self, change: FaultChanged) -> None:
+        """A host with no power cannot report that its rank has ended."""
+        for host in self._trial.faults[change.fault].unpowered & self._fleet.nodes.keys():
+            self._fleet.let_go(host)
+            self._take_exit(self._trial.job.nodes.index(host), change.t, None)
+
+    def _take_exit(self, rank: int, t: float, code: int | None) -> None:
+        if rank in self._running:
+            self._running.discard(rank)
+            self._record(RankExited(t=t, rank=rank, code=code))
+            if code != 0 and not self._failed:
+                self._failed, self._give_up_at = True, now() + _AFTER_FAILURE_S
+
     def _take_from_rank(self, message: Message, rank: int) -> None:
         if message.body["event"] == "exit":
-            self._running.discard(rank)
-            self._record(RankExited(t=message.t, rank=rank, code=message.body["code"]))
-            if message.body["code"] != 0 and not self._failed:
-                self._failed, self._give_up_at = True, now() + _AFTER_FAILURE_S
+            self._take_exit(rank, message.t, message.body["code"])
         elif report := workload.parse_output(message.body["text"], rank, message.t):
             self._record(report)
             if isinstance(report, StepFinished):
@@ -146,7 +161,4 @@ class TrialRun:
     def _take_step(self, report: StepFinished) -> None:
         if not self._failed:
             self._give_up_at = report.t + self._trial.job.hang_limit_s
-        if report.step == 1:
-            self._first_steps.append(report.t)
-            if len(self._first_steps) == len(self._trial.job.nodes):
-                self._schedule.start(max(self._first_steps))
+        self._schedule.see_step(report)

@@ -26,6 +26,18 @@ def switches_between(topology: Topology, nodes: Collection[str]) -> set[str]:
     return found
 
 
+def hops_from(topology: Topology, start: str, cut: Collection[Cable]) -> dict[str, int]:
+    """The fewest cables between a switch and each that it reaches."""
+    hops, queue = {start: 0}, [start]
+    for name in queue:
+        for port in topology.ports_of(name):
+            far = topology.peer(port).node
+            if far not in hops and topology.is_switch(far) and topology.cable_at[port] not in cut:
+                hops[far] = hops[name] + 1
+                queue.append(far)
+    return hops
+
+
 def region(topology: Topology, also: Collection[Cable]) -> Topology:
     """The hosts' own cables and those given, with the switches between them."""
     own = [port for host in topology.operators for port in topology.rails(host)]

@@ -6,13 +6,52 @@ from dataclasses import dataclass, field
 
 from ibtestbed.fabric.topology import Cable, Port, Topology
 
+SPEEDS = ("SDR", "DDR", "QDR", "FDR", "EDR", "HDR", "NDR")
+DEFAULT_PKEY = 0x7FFF
+
+
+@dataclass(frozen=True, kw_only=True)
+class Outlet:
+    """One of a host's InfiniBand ports, as the host itself knows it."""
+
+    host: str
+    rate_bps: float
+    interface: str = ""  # IPoIB's, if it has one.
+    address: str = ""
+    pkey: int = DEFAULT_PKEY
+    verbs: tuple[str, ...] = ()  # The options that make perftest use it.
+    pci: str = ""  # Left empty where the same function carries SSH.
+
+
+@dataclass(frozen=True)
+class Manager:
+    """An OpenSM that runs on a host."""
+
+    unit: str
+    partitions: str  # The file, if it is one of ours.
+    port: Port
+    is_master: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Equipment:
+    is_root: bool = True
+    programs: Collection[str] = ()  # Of those that only some faults need.
+    address: str = ""  # On the management network.
+    manager: Manager | None = None
+    power: tuple[str, ...] = ()  # Takes `off`, `on` or `status`, on another host.
+
 
 @dataclass(frozen=True)
 class Scope:
-    capabilities: Collection[str]
-    topology: Topology | None = None  # None where the campaign chooses it.
+    capabilities: Collection[str]  # The mechanisms that the lab has.
+    topology: Topology
     ports: Collection[Port] | None = None  # Those that a fault may change. None for all.
     aliases: Mapping[str, str] = field(default_factory=dict)  # The twin's names for the hosts.
+    outlets: Mapping[Port, Outlet] = field(default_factory=dict)
+    equipment: Mapping[str, Equipment] = field(default_factory=dict)
+    speeds: Collection[str] = SPEEDS  # Those that a link can be set to.
+    allows_managers: bool = True
     # Each with its reason, in words:
     lifelines: Mapping[Cable, str] = field(default_factory=dict)  # Cables that must not be cut.
     powerless: Mapping[str, str] = field(default_factory=dict)  # Hosts that may not run the InfiniBand tools.
@@ -24,3 +63,7 @@ class Scope:
     def rename(self, target: str) -> str:
         """Replace the alias that a node's or a target's name starts with."""
         return re.sub(r"^[^:/]+", lambda head: self.aliases.get(head[0], head[0]), target)
+
+    def own_end(self, cable: Cable, rather: Port) -> Port | None:
+        """The end that is on one of the lab's hosts."""
+        return next((end for end in (rather, *cable) if end in self.outlets), None)

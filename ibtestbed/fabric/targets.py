@@ -4,23 +4,26 @@ import re
 
 from ibtestbed.errors import unknown
 from ibtestbed.fabric.region import switches_between
-from ibtestbed.fabric.topology import Cable, Port, Topology
+from ibtestbed.fabric.topology import Port, Topology
 
 BUSIEST = "busiest"
 
 
-def candidates(topology: Topology, target: str) -> list[tuple[Cable, ...]]:
-    """The sets of cables that a target may turn out to be. Only ``busiest`` has more than one."""
+def candidates(topology: Topology, target: str) -> list[tuple[Port, ...]]:
+    """The sets of cables that a target may turn out to be, each by its end on the target's side.
+
+    Only ``busiest`` has more than one.
+    """
     if target == BUSIEST:
         own = [
             topology.cable_at[port] for port in map(topology.job_port, topology.compute) if port in topology.cable_at
         ]
         near = switches_between(topology, {cable.a.node for cable in own})
         trunks = [cable for cable in topology.cables if cable.a.node in near and cable.b.node in near]
-        found: list[tuple[Cable, ...]] = [(cable,) for cable in trunks or dict.fromkeys(own)]
+        found: list[tuple[Port, ...]] = [(cable.a,) for cable in trunks or dict.fromkeys(own)]
     else:
-        cables = (topology.cable_at[port] for port in ports(topology, target) if port in topology.cable_at)
-        found = [tuple(dict.fromkeys(cables))]
+        ends = {topology.cable_at[port]: port for port in ports(topology, target) if port in topology.cable_at}
+        found = [tuple(ends.values())]
     if not any(found):
         raise ValueError(f"{target!r} has no cable with a link")
     return found

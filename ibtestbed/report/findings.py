@@ -1,5 +1,6 @@
 """What happened in each scenario, in plain sentences."""
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from statistics import median
@@ -7,12 +8,13 @@ from statistics import median
 from ibtestbed.analysis.exposure import job_paths
 from ibtestbed.analysis.summary import Summary, TrialSummary
 from ibtestbed.analysis.timeline import Timeline
-from ibtestbed.campaign.plan import BASELINE, PlannedFault
+from ibtestbed.campaign.plan import BASELINE
 from ibtestbed.fabric.targets import BUSIEST
 from ibtestbed.fabric.topology import Topology
 from ibtestbed.report.table import baseline_pairs, values
 from ibtestbed.units import show_seconds, show_share
 
+_UNEXPOSED = "hit no cable that carried the job's traffic"
 _WEIGHTS = {
     "identical": "The final weights were bit for bit the baseline's",
     "within_tolerance": "The final weights were within tolerance of the baseline's, but not identical",
@@ -28,20 +30,12 @@ class Finding:
     warnings: list[str]
 
 
-def describe(fault: PlannedFault) -> str:
-    parameters = "".join(
-        f", {name} {value * 100:g}%" if name == "rate" else f", {name} {value:g}"
-        for name, value in fault.parameters.items()
-    )
-    return f"{fault.kind} on {fault.target}{parameters}, at {fault.at_s:g} s for {fault.duration_s:g} s"
-
-
 def findings(summary: Summary, timelines: dict[str, Timeline], topology: Topology) -> list[Finding]:
     found = []
-    for scenario, trials in summary.by_scenario().items():
+    for title, trials in summary.by_title().items():
         valid = [trial for trial in trials if trial.valid]
         sentences = list(_outcomes(valid))
-        if scenario == BASELINE:
+        if trials[0].scenario == BASELINE:
             sentences += _baseline(valid)
         elif valid:
             chosen = {cable for trial in valid for f in trial.faults if f.target == BUSIEST for cable in f.cables}
@@ -49,8 +43,10 @@ def findings(summary: Summary, timelines: dict[str, Timeline], topology: Topolog
             sentences += _rerouting([timelines[trial.id] for trial in valid], topology)
             sentences += _cost(summary, valid, timelines[valid[0].id])
         faults = timelines[trials[0].id].trial.faults
-        setup = "; ".join(map(describe, faults[:3])) + (f"; and {len(faults) - 3} more" if len(faults) > 3 else "")
-        found.append(Finding(scenario, setup or "no fault", sentences, list(warnings(summary, trials))))
+        setup = "; ".join(fault.text for fault in faults[:3]) + (
+            f"; and {len(faults) - 3} more" if len(faults) > 3 else ""
+        )
+        found.append(Finding(title, setup or "no fault", sentences, list(warnings(summary, trials))))
     return found
 
 
@@ -60,12 +56,13 @@ def warnings(summary: Summary, trials: list[TrialSummary]) -> Iterator[str]:
         if not trial.valid:
             yield f"Trial {trial.id} is invalid and left out: {trial.invalid_reason}."
             continue
-        for fault in trial.faults:
-            name = f"In {trial.id}, {fault.kind} on {fault.target}"
-            if not fault.verified:
-                yield f"{name} never fired: the job ended first."
-            elif not fault.exposed:
-                yield f"{name} hit no cable that carried the job's traffic."
+        notes = Counter(
+            (f"{fault.kind} on {fault.target}", _UNEXPOSED if fault.verified else "never fired: the job ended first")
+            for fault in trial.faults
+            if not fault.verified or (fault.cables and not fault.exposed)
+        )
+        for (name, note), count in notes.items():
+            yield f"In {trial.id}, {name} {note}{f' ({count} times)' if count > 1 else ''}."
         for check in summary.expectations:
             if check.trial == trial.id and not check.passed:
                 yield f"Expectation failed in {trial.id}: {check.text}."
@@ -129,6 +126,9 @@ def _cost(summary: Summary, trials: list[TrialSummary], first: Timeline) -> Iter
             yield f"It kept its speed through the injection{some}."
         elif status == "censored":
             yield f"It was not seen to recover{some}."
+    if lost := [base - own for own, base in baseline_pairs(summary, trials, "accuracy") if own != base]:
+        change = f"{abs(median(lost)) * 100:.1f} points {'below' if median(lost) > 0 else 'above'}"
+        yield f"Its accuracy was {change} the baseline's{_some(len(lost), len(trials))}."
     for integrity, sentence in _WEIGHTS.items():
         if count := sum(trial.integrity == integrity for trial in trials):
             yield f"{sentence}{_some(count, len(trials))}."

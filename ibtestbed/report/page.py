@@ -10,7 +10,7 @@ from ibtestbed import units
 from ibtestbed.analysis.summary import Summary
 from ibtestbed.analysis.timeline import Timeline
 from ibtestbed.report import charts, fabric_map, table
-from ibtestbed.report.findings import describe, findings
+from ibtestbed.report.findings import findings
 from ibtestbed.store.records import RunInfo
 
 _MOST_MAPS = 4  # For each trial.
@@ -23,7 +23,7 @@ def render(info: RunInfo, summary: Summary, timelines: list[Timeline]) -> str:
     trials = []
     for trial in summary.trials:
         timeline = by_id[trial.id]
-        effective = [fault for fault in timeline.faults if "effective" in fault.phases_s]
+        effective = [fault for fault in timeline.faults if "effective" in fault.phases_s and fault.cables]
         broken = np.flatnonzero(~np.isfinite(timeline.losses))
         trials.append(
             {
@@ -40,7 +40,7 @@ def render(info: RunInfo, summary: Summary, timelines: list[Timeline]) -> str:
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
     )
-    environment.filters |= {"seconds": units.show_seconds, "share": units.show_share, "describe": describe}
+    environment.filters |= {"seconds": units.show_seconds, "share": units.show_share}
     return environment.get_template("report.html").render(
         info=info,
         summary=summary,

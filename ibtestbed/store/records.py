@@ -13,7 +13,8 @@ from ibtestbed.fabric.topology import Cable, Port
 FORMAT = 1
 
 # `refused`: nothing was injected. `ineffective`: it did not read back. `stuck`: its undo did not read back.
-Phase = Literal["skipped", "refused", "started", "effective", "ineffective", "reverted", "stuck"]
+# `up` and `down` are the turns of a flap.
+Phase = Literal["skipped", "refused", "started", "effective", "up", "down", "ineffective", "reverted", "stuck"]
 # `finished`: every rank exited by itself, or one failed. `broken`: the testbed failed.
 Ending = Literal["finished", "hung", "interrupted", "broken"]
 

@@ -1,23 +1,25 @@
 """Writes and reads a run folder. Its record is only ever appended to."""
 
 import json
+import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
-from ibtestbed.campaign.plan import Trial
+from ibtestbed.campaign.plan import Plan, Trial
 from ibtestbed.errors import InputError
-from ibtestbed.store.records import FORMAT, Event, PortSample, RunInfo
+from ibtestbed.store.records import FORMAT, Event, PortSample, RunInfo, TrialEnded
 
 _INFO, _CAMPAIGN, _EVENTS, _COUNTERS = "run.json", "campaign.resolved.yml", "events.jsonl", "counters.jsonl"
 SUMMARY, REPORT = "summary.json", "report.html"
-_OWN_NAMES = (_INFO, _CAMPAIGN, SUMMARY, REPORT, "trials", "logs")
+_OWN_NAMES = (_INFO, _CAMPAIGN, SUMMARY, REPORT, "trials", "logs", "faults")
 _EVENT: TypeAdapter[Event] = TypeAdapter(Event)
 _SAMPLE = TypeAdapter(PortSample)
+_PLAN = TypeAdapter(Plan)
 
 _Line = TypeVar("_Line")
 
@@ -27,6 +29,7 @@ class TrialRecord:
     trial: Trial
     events: list[Event]
     samples: list[PortSample]
+    attempt: int = 1
 
 
 class TrialWriter:
@@ -50,8 +53,9 @@ class TrialWriter:
             log.write(text)
 
     def close(self) -> None:
-        self._events.close()
-        self._counters.close()
+        for file in (self._counters, self._events):
+            with file:
+                os.fsync(file.fileno())
 
 
 @dataclass(frozen=True)
@@ -72,18 +76,48 @@ class RunFolder:
                 f"{self.path} already holds {what}, which is never overwritten. Give --out another folder."
             )
 
-    def create(self, info: RunInfo, campaign_text: str) -> None:
+    def create(self, info: RunInfo, campaign_text: str, files: Mapping[str, bytes]) -> None:
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             self.logs.mkdir()  # Of two runs that race for one folder, only one gets past this.
         except OSError as error:
             self.check_unused()
             raise InputError(f"Cannot make {self.path}: {error.strerror}. Give --out another folder.") from None
-        (self.path / _CAMPAIGN).write_text(campaign_text, encoding="utf-8")
-        (self.path / _INFO).write_text(info.model_dump_json() + "\n", encoding="utf-8")
+        for name, content in {_CAMPAIGN: campaign_text.encode(), **files}.items():
+            (self.path / name).parent.mkdir(exist_ok=True)
+            (self.path / name).write_bytes(content)
+        (draft := self.logs / _INFO).write_text(info.model_dump_json() + "\n", encoding="utf-8")
+        draft.replace(self.path / _INFO)
+
+    def missing(self, plan: Plan, files: Mapping[str, bytes]) -> list[Trial]:
+        """The trials that did not reach their own end, of a run that must be of this very plan."""
+        began = self.info().plan
+        if _PLAN.dump_json(began) != _PLAN.dump_json(plan):
+            what = "fabric" if began.topology != plan.topology else "campaign, or another choice of --only"
+            raise InputError(f"{self.path} was begun with another {what}, so it cannot be resumed with this one.")
+        for name, content in files.items():
+            if (self.path / name).is_file() and (self.path / name).read_bytes() != content:
+                raise InputError(f"{self.path} was begun with another {name}, so it cannot be resumed with this one.")
+
+        def is_done(folder: Path) -> bool:
+            ends = (event for event in _read_lines(folder / _EVENTS, _EVENT) if isinstance(event, TrialEnded))
+            return any(end.ending in ("finished", "hung") for end in ends)
+
+        return [trial for trial in plan.trials if not any(map(is_done, self._attempts(trial)[:-1]))]
+
+    def note_resumption(self, info: RunInfo) -> None:
+        with (self.path / "resumed.jsonl").open("a", encoding="utf-8") as file:
+            file.write(info.model_dump_json(include={"started", "versions"}) + "\n")
 
     def start_trial(self, trial: Trial) -> TrialWriter:
-        return TrialWriter(self.path / "trials" / trial.id)
+        return TrialWriter(self._attempts(trial)[-1])
+
+    def _attempts(self, trial: Trial) -> list[Path]:
+        """The folders of those that were begun, and of the next."""
+        folders = [self.path / "trials" / trial.id]
+        while folders[-1].exists():
+            folders.append(folders[0].with_name(f"{trial.id}.{len(folders) + 1}"))
+        return folders
 
     def holds_run(self) -> bool:
         return (self.path / _INFO).is_file()
@@ -101,11 +135,12 @@ class RunFolder:
             raise InputError(f"{file} is damaged: {_first_problem(error)}") from None
 
     def trials(self, info: RunInfo) -> Iterator[TrialRecord]:
-        """Those that were started, in order."""
+        """The last attempt at each that was started, in order."""
         for trial in info.plan.trials:
-            folder = self.path / "trials" / trial.id
-            if events := _read_lines(folder / _EVENTS, _EVENT):
-                yield TrialRecord(trial, events, _read_lines(folder / _COUNTERS, _SAMPLE))
+            for attempt, folder in reversed(list(enumerate(self._attempts(trial), 1))):
+                if events := _read_lines(folder / _EVENTS, _EVENT):
+                    yield TrialRecord(trial, events, _read_lines(folder / _COUNTERS, _SAMPLE), attempt)
+                    break
 
 
 def _read_lines(file: Path, adapter: TypeAdapter[_Line]) -> list[_Line]:

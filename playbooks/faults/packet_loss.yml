@@ -1,14 +1,13 @@
 ---
 - name: Arm packet_loss
-  hosts: "{{ ibtestbed_arm.host | default([]) }}"
+  hosts: "{{ ibtestbed_fault_hosts | default([]) }}"
   gather_facts: false
+  vars_files: [shared/packets.yml]
+  vars:
+    on_the_twin: "{{ 'a relay' if site.parameters.burst > 1 else 'nftables' }}"
+    settings:
+      loss: "{{ site.parameters.rate }}"
+      burst: "{{ site.parameters.burst }}"
   roles:
     - role: ibtestbed_fault
-      ibtestbed_fault_step:
-        mechanism: nftables on the twin's cable
-        emulated: true
-        inject: [ibtwin, loss, add, "{{ site.id }}", "{{ site.port }}", "{{ site.parameters.rate | string }}"]
-        revert: [ibtwin, loss, remove, "{{ site.id }}"]
-        read: [ibtwin, loss, show, "{{ site.id }}"]
-        injected: "% loss on "
-        reverted: ^none$
+      ibtestbed_fault_step: "{{ ways[site.way] }}"

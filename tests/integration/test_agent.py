@@ -29,7 +29,12 @@ class Node:
         self._lines = []
         pack_agent(folder / "agent.pyz")
         step = {"fault": "f", "variant": 0, "stage": 0, "site": "file", "mechanism": "touch", "emulated": True}
-        step |= {"inject": ["touch", str(self.fault)], "revert": ["rm", "-f", str(self.fault)], "patience_s": 5}
+        step |= {
+            "inject": ["touch", str(self.fault)],
+            "revert": ["rm", "-f", str(self.fault)],
+            "patience_s": 5,
+            "slowness": 1,
+        }
         step |= {"read": ["ls", str(folder)], "injected": "fault", "reverted": "(?s)^(?!.*fault)"}
         subprocess.run(
             [sys.executable, folder / "agent.pyz", "arm", "none"], input=json.dumps([step]).encode(), check=True
@@ -65,7 +70,8 @@ def node(tmp_path):
 
 
 def fire(line, in_s=2, duration_s=600):
-    return line.send("fire", fault="f", armed="f", variant=0, at=time.monotonic() + in_s, duration_s=duration_s)
+    when = {"at": time.monotonic() + in_s, "duration_s": duration_s, "flap_s": None}
+    return line.send("fire", fault="f", armed="f", variant=0, seed=0, **when)
 
 
 def test_an_order_that_a_break_swallowed_is_sent_again(node):

@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from ibtestbed import paths
-from ibtestbed.engine.ansible import Ansible
+from ibtestbed.engine.ansible import Ansible, PlaybookError
 from ibtestbed.fabric.builtin import TOPOLOGIES
 from ibtestbed.labs.twin import lifecycle
 
@@ -24,6 +24,8 @@ def test_bad_input_exits_2_before_anything_starts(bench, command):
         (["run", "missing.yml"], "Cannot read missing.yml"),
         (["run", "demo", "--only", "[b]host"], "'[b]host'; did you mean"),
         (["run", "demo", "--out", "/dev/null/run"], "is a file"),
+        (["run", "demo", "--resume"], "--resume needs --out"),
+        (["faults", "latnecy"], "did you mean 'latency'"),
         (["report", "."], "not a run folder"),
         (["lab", "up", "--topology", "leafspine"], "did you mean 'leaf-spine'"),
         (["lab", "exec", "nod1", "--", "true"], "did you mean 'node1'"),
@@ -58,12 +60,15 @@ def test_a_system_that_refuses_user_namespaces_is_named_as_the_cause(bench):
     assert "sudo sysctl user.max_user_namespaces=" in done.stderr
 
 
-def test_text_stays_text_in_ansible(bench, monkeypatch):
+def test_text_stays_text_in_ansible_and_the_next_call_inherits_none_of_it(bench, monkeypatch):
     monkeypatch.setenv("IBTESTBED_HOME", bench.env["IBTESTBED_HOME"])
     words = ["{{ 7 * 7 }}", "5", "no", "a: b"]
     play = {"hosts": "node1", "gather_facts": False, "tasks": [{"debug": {"msg": "{{ words }}"}}]}
     with lifecycle.standing_or_throwaway(TOPOLOGIES["leaf-spine"]) as lab:
-        ((_, result),) = Ansible(lab.inventory, bench.folder / "log").play([play], {"words": words})
+        ansible = Ansible(lab.inventory, bench.folder / "log")
+        ((_, result),) = ansible.play([play], {"words": words})
+        with pytest.raises(PlaybookError, match="'words' is undefined"):
+            ansible.play([play], {})
     assert result["msg"] == words
 
 

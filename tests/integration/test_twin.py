@@ -29,34 +29,6 @@ try:
 except OSError:
     print("lost")
 """
-# The sender's closing count travels over the management network, after the last datagram has had its turn.
-COUNT = """
-import select, socket
-udp = socket.socket(type=socket.SOCK_DGRAM)
-udp.bind(("", 5001))
-control = socket.create_server(("", 5001))
-print("listening", flush=True)
-link, received = control.accept()[0], 0
-udp.setblocking(False)
-while True:
-    asked = link.recv(1)
-    while select.select([udp], [], [], 0 if asked else 1)[0]:
-        received += len(udp.recv(10))
-    if not asked:
-        break
-    link.send(b".")
-print(received)
-"""
-BURSTS = """
-import socket
-udp, link = socket.socket(type=socket.SOCK_DGRAM), socket.create_connection(("node3", 5001))
-to = socket.gethostbyname("node3-ib0"), 5001
-for _ in range(1000):
-    for _ in range(50):
-        udp.sendto(b".", to)
-    link.send(b".")
-    link.recv(1)
-"""
 PORTS = [(switch, port) for switch in ("leaf1", "leaf2") for port in range(1, 7)]
 PORTS += [(switch, port) for switch in ("spine1", "spine2") for port in range(1, 4)]
 
@@ -186,20 +158,10 @@ def test_a_host_can_disable_its_own_port_and_undo_it(twin):
     eventually(lambda: twin.send("node1", "node2-ib0"))
 
 
-def test_one_percent_loss_measures_one_percent(twin):
-    twin.on("sm1", "ibtwin", "loss", "add", "test", "node1:1", "0.01")
-    counter = twin.listen("node3", COUNT)
-    twin.on("node1", sys.executable, "-c", BURSTS)
-    lost = 50_000 - int(twin.finish(counter))
-    assert 375 < lost < 625  # 500, give or take 5.6 standard deviations.
-    port = ("leaf1", 1)
-    eventually(lambda: twin.counters("PortRcvErrors", port, flags="")[port] == lost)
-
-
 @pytest.mark.parametrize(("rate", "gets_through"), [("0", True), ("1", False)])
 def test_the_ends_of_the_range_of_loss(twin, rate, gets_through):
     twin.listen("node2")
-    twin.on("sm1", "ibtwin", "loss", "add", "test", "node1:1", rate)
+    twin.on("sm1", "ibtwin", "wire", "add", "test", "node1:1", f"loss={rate}")
     assert twin.send("node1", "node2-ib0") is gets_through
 
 

@@ -1,14 +1,14 @@
 import re
+from dataclasses import replace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from ibtestbed import paths, units
-from ibtestbed.campaign.load import load, resolved_text
+from ibtestbed.campaign.load import load
 from ibtestbed.errors import InputError
-from ibtestbed.fabric.scope import Scope
-from ibtestbed.labs.twin.lifecycle import SCOPE
+from ibtestbed.labs.twin.lifecycle import scope
 
 GOOD = """\
 name: study
@@ -31,8 +31,8 @@ scenarios:
 """
 
 
-def plan_of(text, capabilities=("ports", "wire"), only=()):
-    return load(text if isinstance(text, bytes) else text.encode(), "c.yml", lambda: Scope(capabilities), only)[1]
+def plan_of(text, find_scope=scope, only=()):
+    return load(text if isinstance(text, bytes) else text.encode(), "c.yml", find_scope, only).plan
 
 
 @pytest.mark.parametrize(
@@ -58,7 +58,20 @@ def plan_of(text, capabilities=("ports", "wire"), only=()):
         ("500ms", "0s", 17, ["more than 0s"]),
         ("1%", "140%", 15, ["'140%'", "100%"]),
         ("1%", "5", 15, ["mean '5%'"]),
-        ("1%", "{sweep: [1%, 2%]}", 15, ["sweep"]),
+        ("1%", "{sweep: [1%, 200%]}", 15, ["'200%'"]),
+        ("1%", "{sweep: [1%, 1%]}", 15, ["twice"]),
+        ("1%", "{sweep: []}", 15, ["a sweep is"]),
+        ("1%", "{sweep: 1%}", 15, ["a sweep is"]),
+        ("1%", "{ramp: [1%]}", 15, ["a ramp is"]),
+        ("500ms", "{ramp: [1s, 2s]}", 17, ["not a strength"]),
+        ("target: node1", "target: {sweep: [node1, nod2]}", 14, ["mean 'node2'", "(with target=nod2)"]),
+        ("seed: 7", "seed: {sweep: [1, 2]}", 5, ["can be swept"]),
+        ("at: 2s, ", "", 9, ["missing key 'at'"]),
+        ("at: 2s, ", "at: 2s, at_step: 5, ", 9, ["either 'at' or 'at_step'"]),
+        ("at: 2s, ", "at_step: 600, ", 9, ["the job ends at step 600"]),
+        ("at: 2s, ", "at: 2s, every: 5s, ", 9, ["needs 'count' or 'until'"]),
+        ("at: 2s, ", "at: 2s, count: 5, ", 9, ["needs 'every'"]),
+        ("at: 2s, ", "at: 2s, every: 1s, until: 1s, ", 9, ["later than 'at'"]),
         ("        rate: 1%\n", "", 13, ["missing key 'rate'"]),
         ("name: train", "name: trian", 2, ["'trian'", "mean 'train'"]),
         ("path: ip", "path: verbs", 3, ["'verbs'", "mean 'ip'"]),
@@ -73,7 +86,12 @@ def plan_of(text, capabilities=("ports", "wire"), only=()):
         ("seed: 7", "topology: leafspine", 5, ["'leafspine'", "mean 'leaf-spine'"]),
         ("seed: 7", "seed:\N{NO-BREAK SPACE}7", 5, ["no-break space"]),
         ("        rate", "\trate", 15, ["tabs"]),
-        ("3s}", "3s}\n      - {kind: link_down, target: 'spine1:1', at: 4s, duration: 1s}", 9, ["both cut leaf1:5"]),
+        (
+            "3s}",
+            "3s}\n      - {kind: link_degrade, target: 'spine1:1', width: 1x, at: 4s, duration: 1s}",
+            9,
+            ["the link at leaf1:5"],
+        ),
     ],
 )
 def test_a_mistake_is_named_with_its_line(old, new, line, words):
@@ -96,8 +114,9 @@ def test_a_mistake_is_named_with_its_line(old, new, line, words):
         GOOD.replace('"leaf1:5"', "leaf1:5"),
         GOOD.replace("500ms", "0.5 s").replace("1%", "0.01").replace("600", '"600"'),
         GOOD.replace("- {kind: link_down", "- &cut {kind: link_down").replace("        at: 2s\n", "        <<: *cut\n"),
+        GOOD.replace("500ms", "500000us").replace("3s}", "3e3 ms}").replace("1%", "1e-2"),
     ],
-    ids=["bom", "utf-16", "crlf", "spaces", "markers", "unquoted", "spellings", "merge"],
+    ids=["bom", "utf-16", "crlf", "spaces", "markers", "unquoted", "spellings", "merge", "exponents"],
 )
 def test_a_file_as_people_save_it_gives_the_same_plan(content):
     assert plan_of(content) == plan_of(GOOD)
@@ -146,7 +165,7 @@ def test_an_override_keeps_the_other_keys_and_gets_its_own_baseline():
     assert (lossy.job.steps, lossy.job.nodes, lossy.job.hang_limit_s) == (50, ("node1", "node2", "node3"), 15)
     assert (lossy.baseline_id, lossy.job) == (baseline.id, baseline.job)
     assert cut.job != lossy.job
-    assert plan_of(resolved_text(load(text.encode(), "c.yml", lambda: SCOPE)[0])) == plan_of(text)
+    assert plan_of(load(text.encode(), "c.yml", scope).resolved_text) == plan_of(text)
 
 
 def test_only_keeps_a_scenario_and_its_baseline():
@@ -157,10 +176,10 @@ def test_only_keeps_a_scenario_and_its_baseline():
 
 def test_a_fault_that_the_lab_cannot_produce_is_refused():
     with pytest.raises(InputError, match="line 13: this lab cannot produce 'packet_loss'"):
-        plan_of(GOOD, capabilities=["ports"])
+        plan_of(GOOD, lambda topology: replace(scope(topology), capabilities=["ibportstate"]))
 
 
-@pytest.mark.parametrize("name", ["no", "1.10", "../../etc", "{{ 7 * 7 }} $(x)", "研究", "👩\u200d🎨"])
+@pytest.mark.parametrize("name", ["no", "2026", "1.10", "../../etc", "{{ 7 * 7 }} $(x)", "研究", "👩\u200d🎨"])
 def test_a_name_stays_text_and_out_of_paths(name):
     trial = plan_of(GOOD.replace("name: cut", f"name: {name!r}" if "{" in name else f"name: {name}")).trials[1]
     assert trial.scenario == name
@@ -169,8 +188,8 @@ def test_a_name_stays_text_and_out_of_paths(name):
 
 @pytest.mark.parametrize("file", sorted((paths.DATA / "campaigns").glob("*.yml")), ids=lambda file: file.name)
 def test_a_shipped_campaign_resolves_to_the_same_plan(file):
-    campaign, plan = load(file.read_bytes(), file.name, lambda: SCOPE)
-    assert plan_of(resolved_text(campaign)) == plan
+    loaded = load(file.read_bytes(), file.name, scope)
+    assert plan_of(loaded.resolved_text) == loaded.plan
 
 
 @given(st.floats(1e-9, 1))

@@ -9,8 +9,10 @@ from ibtestbed.errors import InputError
 from ibtestbed.fabric.builtin import TOPOLOGIES
 from ibtestbed.fabric.targets import candidates
 from ibtestbed.fabric.topology import Port
+from ibtestbed.faults.base import Ground
+from ibtestbed.faults.inband import staged
 from ibtestbed.faults.kinds import KINDS
-from ibtestbed.faults.link_down import LinkDown
+from ibtestbed.labs.twin.lifecycle import scope
 from tests import madeup
 
 FABRIC = TOPOLOGIES["leaf-spine"]
@@ -30,15 +32,15 @@ FABRIC = TOPOLOGIES["leaf-spine"]
     ],
 )
 def test_targets(target, cables):
-    assert [[str(cable) for cable in each] for each in candidates(FABRIC, target)] == [cables]
+    assert [[str(FABRIC.cable_at[end]) for end in each] for each in candidates(FABRIC, target)] == [cables]
 
 
 def test_busiest_may_be_any_trunk():
-    assert [str(cable.a) for (cable,) in candidates(FABRIC, "busiest")] == ["leaf1:5", "leaf1:6", "leaf2:5", "leaf2:6"]
+    assert [str(end) for (end,) in candidates(FABRIC, "busiest")] == ["leaf1:5", "leaf1:6", "leaf2:5", "leaf2:6"]
 
 
 def test_every_kind_has_its_playbook():
-    assert {file.stem for file in (paths.DATA / "playbooks/faults").iterdir()} == set(KINDS)
+    assert {file.stem for file in (paths.DATA / "playbooks/faults").glob("*.yml")} == set(KINDS)
 
 
 def walk(host, route, down):
@@ -58,7 +60,7 @@ def walk(host, route, down):
 )
 def test_every_cut_that_is_planned_can_be_undone(cables, own, host):
     cables, others = cables[:own], set(cables[own:])
-    sites = LinkDown(kind="link_down", target="x", at="0s", duration="1s").sites(FABRIC, host, cables, others, bool)
+    sites = staged(Ground(scope(FABRIC), FABRIC.compute, "ip"), host, cables, others)
     assert sites or others
     if sites:
         down = set(cables) | others

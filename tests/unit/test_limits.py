@@ -31,7 +31,7 @@ def planned(targets, first=(), **both):
 def plan_on(hosts, targets):
     campaign = {"name": "c", "workload": {"nodes": ["node1", "node2"]}}
     campaign["scenarios"] = [{"name": "s", "faults": [fault(target=target) for target in targets.split()]}]
-    plan = load(json.dumps(campaign).encode(), "c.yml", lambda: fabrics.scope_of(hosts))[1]
+    plan = load(json.dumps(campaign).encode(), "c.yml", lambda _: fabrics.scope_of(hosts)).plan
     sites = [site for each in plan.trials[1].faults for site in each.sites]
     return [f"{site.port} by {site.host} from {site.via} route {','.join(map(str, site.route))}" for site in sites]
 

@@ -49,7 +49,7 @@ def test_a_later_format_is_refused(folder):
 def test_a_run_is_not_overwritten_even_by_one_that_checked_first(folder):
     before = (folder.path / "run.json").read_bytes()
     with pytest.raises(InputError, match="already holds a run"):
-        folder.create(madeup.info(madeup.plan()), "")
+        folder.create(madeup.info(madeup.plan()), "", {})
     assert (folder.path / "run.json").read_bytes() == before
 
 

@@ -49,7 +49,7 @@ class Cluster:
             topology=fabric.topology,
             rates=fabric.rates,
             hosts={survey.name: _host(survey) for survey in surveys},
-            scope=find_scope(fabric.topology, surveys),
+            scope=find_scope(fabric.topology, surveys, fabric.masters),
             inventory=self.inventory_of(surveys),
             caveats=(*([_IN_GUESTS] if settings.lab == "vm" else _caveats(surveys)), _OVER_TCP),
             versions=_versions(surveys),

@@ -1,27 +1,33 @@
 """Works out what faults may touch on a fabric that others may share."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from dataclasses import replace
 
 from ibtestbed.errors import InputError
 from ibtestbed.fabric import targets
-from ibtestbed.fabric.scope import Scope
+from ibtestbed.fabric.scope import SPEEDS, Scope
 from ibtestbed.fabric.topology import Cable, Port, Topology
+from ibtestbed.labs.cluster import equipment
 from ibtestbed.labs.cluster.survey import Survey, side_by_side
 
 # These releases of rdma-core refuse to open a local port that is Down, and so cannot enable it again.
 _ONE_WAY = re.compile(r"56\.[012]|57\.[01]|(58|59|60)\.0|.*mlnx(5[6-9]|60)\b.*")
+_MANAGERS = "subnet_managers"
 
 
-def find_scope(topology: Topology, surveys: Sequence[Survey]) -> Scope:
+def find_scope(topology: Topology, surveys: Sequence[Survey], masters: Collection[Port]) -> Scope:
     able = [survey for survey in surveys if not survey.powerless]
     one_way = dict(zip((survey.name for survey in able), side_by_side(_why_one_way, able), strict=True))
-    scope = Scope(("ports",), aliases=_aliases(topology))
-    return Scope(
-        capabilities=scope.capabilities,
-        topology=topology,
+    is_vm = surveys[0].member.settings.lab == "vm"
+    scope = Scope(equipment.capabilities(is_vm), topology, aliases=_aliases(topology))
+    return replace(
+        scope,
         ports=_allowed(topology, surveys, scope),
-        aliases=scope.aliases,
+        outlets={port: each for survey in surveys for port, each in equipment.outlets(topology, survey).items()},
+        equipment={survey.name: equipment.equipment(topology, survey, masters) for survey in surveys},
+        speeds=SPEEDS[3:6] if is_vm else SPEEDS,
+        allows_managers=is_vm or any({"all", _MANAGERS} & set(survey.member.settings.allow) for survey in surveys),
         lifelines=_lifelines(topology, surveys),
         powerless={survey.name: survey.powerless for survey in surveys if survey.powerless},
         one_way={name: why for name, why in one_way.items() if why},
@@ -47,7 +53,7 @@ def _allowed(topology: Topology, surveys: Sequence[Survey], scope: Scope) -> fro
     if not topology.cables:
         return frozenset()
     own = {port for host in topology.operators for port in topology.rails(host)}
-    allowed = named("allow", {entry for survey in surveys for entry in survey.member.settings.allow})
+    allowed = named("allow", {entry for survey in surveys for entry in survey.member.settings.allow} - {_MANAGERS})
     denied = named("deny", {entry for survey in surveys for entry in survey.member.settings.deny})
     return frozenset((own | allowed) - {end for port in denied for end in topology.cable_at.get(port, ())})
 

@@ -2,6 +2,7 @@
 
 import difflib
 import re
+import shlex
 from collections.abc import Iterable, Mapping
 from functools import cache
 from typing import Annotated, Any, Literal
@@ -20,6 +21,10 @@ ROLES = ("rdma", "opensm", "ipoib", "clock", "python", "influxdb", "grafana")
 def _words(value: Any) -> Any:
     """An INI file has no lists."""
     return [word.strip("'\"") for word in re.findall(r"[^\s,\[\]]+", value)] if isinstance(value, str) else value
+
+
+def _command(value: Any) -> Any:
+    return shlex.split(value) if isinstance(value, str) else value
 
 
 def _target(value: Any) -> Any:
@@ -60,6 +65,7 @@ class Settings(BaseModel):
     address: str | None = None
     rate_gbps: float | None = None
     m_key: Annotated[_Number, Field(repr=False)] = 0
+    power_command: Annotated[tuple[str, ...], BeforeValidator(_command)] = ()
     lease: Annotated[Seconds, Field(ge=3)] = 30.0
     folder: Annotated[str, AfterValidator(_plain_path)] | None = None
     skip_roles: Annotated[tuple[Annotated[str, AfterValidator(_known_role)], ...], BeforeValidator(_words)] = ()

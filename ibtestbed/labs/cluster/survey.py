@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from ibtestbed.agent import claim
+from ibtestbed.fabric.scope import DEFAULT_PKEY
 from ibtestbed.fabric.status import LocalPort, parse_ibstat
 from ibtestbed.labs.cluster.members import Member
 from ibtestbed.labs.lab import Guard
@@ -32,6 +33,7 @@ class Interface:
     addresses: tuple[str, ...]
     port_guid: int | None  # Of an IPoIB interface.
     bond: str | None
+    pkey: int
 
 
 @dataclass(frozen=True)
@@ -121,6 +123,8 @@ class Survey:
                 # An IPoIB address ends with its port's GUID.
                 int(link["address"].replace(":", "")[-16:], 16) if link.get("link_type") == "infiniband" else None,
                 link.get("master"),
+                # Its broadcast address holds its P_Key.
+                int(link.get("broadcast", "").replace(":", "")[16:20] or "ffff", 16) & DEFAULT_PKEY,
             )
             for link in self._json("interfaces")
         ]
@@ -155,11 +159,15 @@ class Survey:
         routed = [address for each in self.interfaces if each.name in ways_out for address in each.addresses]
         return self.member.settings.address or next(iter([*seen, *routed]), self.name)
 
-    def ports_under(self, addresses: Sequence[str | None]) -> list[LocalPort]:
+    def interfaces_under(self, addresses: Sequence[str | None]) -> set[str]:
         """Those that carry any of the addresses, or the answers to the controller."""
         names = {each.name for each in self.interfaces if not set(each.addresses).isdisjoint(addresses)}
         names |= {route.get("dev") for route in self._json("way_back") if self.ssh_client}
-        guids = {each.port_guid for each in self.interfaces if each.name in names or (each.bond or "") in names}
+        return names | {each.name for each in self.interfaces if (each.bond or "") in names}
+
+    def ports_under(self, addresses: Sequence[str | None]) -> list[LocalPort]:
+        names = self.interfaces_under(addresses)
+        guids = {each.port_guid for each in self.interfaces if each.name in names}
         if self.job_interface and self.job_interface.name in names:
             guids.add(self.job_port.guid)
         return [port for port in self.ports if port.guid in guids]

@@ -18,6 +18,14 @@ section sockets && grep -a @ibtestbed /proc/net/unix
 section systemd && [ -d /run/systemd/system ] && echo running
 section lingering && [ -e "/var/lib/systemd/linger/$(id -un)" ] && echo yes
 section umad && [ -w /dev/infiniband/umad0 ] && echo writable
+section programs && for tool in tc ib_write_bw mlxreg mstreg mlxlink mstlink; do command -v $tool >/dev/null && echo $tool; done
+section units && systemctl list-units --plain --no-legend --state=running '*opensm@*'
+section pci
+for function in /sys/bus/pci/devices/*; do
+    for device in "$function"/infiniband/*; do
+        [ -e "$device" ] && echo "${device##*/}" "${function##*/}" $(ls "$function/net")
+    done
+done
 
 # `sudo -l` comes first, since a command that is refused is reported to the administrators.
 section sudo

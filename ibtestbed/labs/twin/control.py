@@ -7,30 +7,47 @@ from collections.abc import Callable
 
 from ibtestbed.errors import IbtestbedError, InputError
 from ibtestbed.labs.twin import layout
+from ibtestbed.labs.twin.links import Links
+from ibtestbed.labs.twin.managers import SubnetManagers
 from ibtestbed.labs.twin.wire import Wire
 
-_USAGE = "usage: ibtwin status | loss add NAME NODE:PORT FRACTION | loss show NAME | loss remove NAME"
+_USAGE = """usage: ibtwin status
+       ibtwin wire add NAME NODE:PORT KEY=VALUE... | wire show NAME | wire remove NAME
+       ibtwin adapter remove|rescan|show NODE
+       ibtwin opensm kill|pause|restore|sweep|show NODE"""
 
 
-def serve(wire: Wire, status: Callable[[], object]) -> None:
-    def answer(arguments: list[str]) -> str:
+def serve(wire: Wire, links: Links, managers: SubnetManagers, status: Callable[[], object]) -> None:
+    def answer(seed: str, *arguments: str) -> str:
         match arguments:
             case ["status"]:
                 return json.dumps(status())
-            case ["loss", "add", name, port, rate]:
-                wire.add_loss(name, port, float(rate))
-                return "added"
-            case ["loss", "show", name]:
-                return wire.losses().get(name, "none")
-            case ["loss", "remove", name]:
-                wire.remove_loss(name)
-                return "removed"
-        raise InputError(_USAGE)
+            case ["wire", "add", name, port, *settings]:
+                wire.add(name, port, settings, int(seed))
+            case ["wire", "show", name]:
+                return wire.show(name)
+            case ["wire", "remove", name]:
+                wire.remove(name)
+            case ["adapter", "remove" | "rescan" as verb, node]:
+                links.plug(node, verb == "rescan")
+            case ["adapter", "show", node]:
+                return links.show(node)
+            case ["opensm", "kill" | "pause" as verb, node]:
+                managers.halt(node, verb == "pause")
+            case ["opensm", "restore", node]:
+                managers.restore(node)
+            case ["opensm", "sweep", node]:
+                managers.sweep(node)
+            case ["opensm", "show", node]:
+                return managers.show(node)
+            case _:
+                raise InputError(_USAGE)
+        return "done"
 
     class Handler(socketserver.StreamRequestHandler):
         def handle(self) -> None:
             try:
-                code, text = 0, answer(self.rfile.read().decode().split("\0"))
+                code, text = 0, answer(*self.rfile.read().decode().split("\0"))
             except IbtestbedError as error:
                 code, text = error.exit_code, str(error)
             except ValueError:

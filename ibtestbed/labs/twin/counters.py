@@ -12,7 +12,7 @@ from ibtestbed.labs.twin.simulator import Simulator
 from ibtestbed.labs.twin.toollock import ToolLock
 
 
-def _interface_totals() -> dict[str, tuple[int, int, int, int]]:
+def interface_totals() -> dict[str, tuple[int, int, int, int]]:
     """For each interface: 4-byte words and packets received, then sent."""
     totals = {}
     for line in Path("/proc/self/net/dev").read_text().splitlines()[2:]:
@@ -31,7 +31,7 @@ class Counters:
         self._client = client
         self._tools = ToolLock(layout.COUNTER_LOCK)
         self._interfaces = {cable: layout.interface(topology, cable.a) for cable in topology.cables}
-        self._seen = _interface_totals()
+        self._seen = interface_totals()
         self._owed: defaultdict[Port, Counter[str]] = defaultdict(Counter)
         self._guard = threading.RLock()
 
@@ -39,6 +39,11 @@ class Counters:
         if amount:
             with self._guard:
                 self._owed[port][counter] += amount
+
+    def clear(self, port: Port) -> None:
+        with self._guard:
+            self._owed.pop(port, None)
+            self._simulator.set_counters((port, name, 0) for name in mad.COUNTERS)
 
     def copy(self, subnet: Subnet) -> bool:
         """False if a tool is reading the counters just now."""
@@ -50,7 +55,7 @@ class Counters:
             return go
 
     def _count_traffic(self) -> None:
-        totals = _interface_totals()
+        totals = interface_totals()
         for cable, name in self._interfaces.items():
             words_in, packets_in, words_out, packets_out = map(int.__sub__, totals[name], self._seen[name])
             for sender, receiver, words, packets in [

@@ -1,6 +1,7 @@
 """The twin's firmware loop. It runs inside the twin's namespaces, and they end when it does."""
 
 import argparse
+import contextlib
 import sys
 import threading
 import time
@@ -15,10 +16,14 @@ from ibtestbed.labs.tether import end_with_owner
 from ibtestbed.labs.twin import control, layout, mad, nodes
 from ibtestbed.labs.twin.counters import Counters
 from ibtestbed.labs.twin.dataplane import DataPlane
+from ibtestbed.labs.twin.drops import Drops
 from ibtestbed.labs.twin.dump import Subnet
 from ibtestbed.labs.twin.links import Links
 from ibtestbed.labs.twin.managers import SubnetManagers
+from ibtestbed.labs.twin.partitions import Partitions
 from ibtestbed.labs.twin.programs import run
+from ibtestbed.labs.twin.relays import Relays
+from ibtestbed.labs.twin.shapers import Shapers
 from ibtestbed.labs.twin.simulator import Simulator
 from ibtestbed.labs.twin.wire import Wire
 from ibtestbed.slot import wait_until
@@ -40,21 +45,24 @@ class Firmware:
         client = mad.Client()
         self._counters = Counters(topology, self._simulator, client)
         self._links = Links(topology, self._simulator, client, self._counters)
-        self._wire = Wire(topology, self._counters)
-        self._managers = SubnetManagers(topology, preload, logs)
+        self._shapers = Shapers(topology, self._counters)
+        drops = Drops(topology, self._counters)
+        self._wire = Wire(topology, drops, Relays(topology, self._plane, self._counters), self._shapers)
+        self._partitions = Partitions(topology, client, drops)
+        self._managers = SubnetManagers(topology, self._simulator, preload, logs)
         self._subnet = Subnet()
 
     def bring_up(self) -> None:
         master, *standbys = self._topology.subnet_managers
-        self._managers.start(master)
+        self._managers.restore(master)
         self._await("OpenSM did not bring the ports up", lambda now: all(p.is_active for p in now.ports.values()))
         for name in standbys:
-            self._managers.join(name, self._simulator.subnet())
+            self._managers.restore(name)
         self._follow(self._simulator.subnet())
         wanted = {master: "master"} | dict.fromkeys(standbys, "standby")
-        self._await("the subnet managers did not agree on a master", lambda now: self._managers.roles(now) == wanted)
-        control.serve(self._wire, self._status)
-        threading.Thread(target=self._count_drops, daemon=True).start()
+        self._await("the subnet managers did not agree on a master", lambda _: self._managers.roles() == wanted)
+        control.serve(self._wire, self._links, self._managers, self._status)
+        threading.Thread(target=self._count_wire, daemon=True).start()
 
     def run(self) -> None:
         next_copy = next_chores = 0.0
@@ -68,9 +76,10 @@ class Firmware:
             self._follow(subnet)
             now = time.monotonic()
             if now >= next_copy and self._counters.copy(subnet):
+                self._partitions.enforce()
                 next_copy = now + _COPY_COUNTERS_S
             if now >= next_chores:
-                self._managers.watch(subnet)
+                self._managers.watch()
                 self._simulator.free_dead_clients(lambda pid, _: not Path("/proc", pid).exists())
                 next_chores = now + _CHORES_S
 
@@ -80,24 +89,34 @@ class Firmware:
 
     def _follow(self, subnet: Subnet) -> None:
         if subnet is not self._subnet:
+            self._shapers.follow(subnet)
             self._plane.follow(subnet)
             self._subnet = subnet
 
-    def _count_drops(self) -> None:
+    def _count_wire(self) -> None:
         while True:
             time.sleep(_CHORES_S)
-            self._wire.count_drops()
+            with contextlib.suppress(LabError, OSError):  # A relay that was killed.
+                self._wire.count()
 
     def _status(self) -> dict[str, Any]:
         subnet = self._subnet
         return {
-            "subnet_managers": self._managers.roles(subnet),
+            "subnet_managers": self._managers.roles(),
             "cables_down": {
                 str(cable): ", ".join(f"{subnet.ports[end].logical}/{subnet.ports[end].physical}" for end in cable)
                 for cable in self._topology.cables
                 if not all(subnet.ports[end].is_active for end in cable)
             },
-            "losses": list(self._wire.losses().values()),
+            "impairments": [
+                *self._wire.effects(),
+                *(f"{port} is not in the partition {layout.PKEY:#06x}" for port in sorted(self._partitions.outsiders)),
+                *(
+                    f"{cable} runs at {rate_gbps:g} Gb/s"
+                    for cable in self._topology.cables
+                    if (rate_gbps := subnet.ports[cable.a].rate_gbps) != self._topology.rate_gbps
+                ),
+            ],
         }
 
 

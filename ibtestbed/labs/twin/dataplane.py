@@ -1,5 +1,7 @@
 """Bridges and veth pairs that carry real packets the way the subnet's tables say."""
 
+import threading
+
 from ibtestbed.fabric.topology import Cable, Port, Topology
 from ibtestbed.labs.twin import layout
 from ibtestbed.labs.twin.dump import Subnet
@@ -24,21 +26,38 @@ class DataPlane:
         self._up: set[Cable] = set()
         self._lids: dict[Port, int] = {}
         self._entries: dict[tuple[str, int], Port] = {}
+        self._diverted: set[Port] = set()
+        self._guard = threading.Lock()
         self._build()
 
     def follow(self, subnet: Subnet) -> None:
         """Copy the LIDs, the forwarding tables and the state of each cable."""
         self._follow_cables(subnet)
         self._follow_lids(subnet)
-        self._follow_tables(subnet)
+        with self._guard:
+            self._follow_tables(subnet)
+
+    def divert(self, port: Port, to_relay: bool) -> None:
+        """Swap a switch's port and its relay's in the bridge. Packets that come just then are lost."""
+        with self._guard:
+            leaving = f"link set {self._member(port)} nomaster"
+            self._diverted = self._diverted | {port} if to_relay else self._diverted - {port}
+            batch("ip", [*self._joining(port), leaving])
+            self._write([("replace", key, port) for key, own in self._entries.items() if own == port])
 
     def _interface(self, port: Port) -> str:
         return layout.interface(self._topology, port)
 
-    def _shaper(self, port: Port) -> str:
-        # InfiniBand does not drop under load, so the queue is deeper than TCP will fill.
-        rate_bits = round(self._topology.rate_gbps * 1e9 / layout.RATE_SCALE)
-        return f"qdisc add dev {self._interface(port)} root tbf rate {rate_bits}bit burst 32k limit 16m"
+    def _member(self, port: Port) -> str:
+        """The interface that stands for a switch's port in its bridge."""
+        return layout.relay_port(self._topology, port) if port in self._diverted else self._interface(port)
+
+    def _joining(self, port: Port) -> list[str]:
+        name = self._member(port)
+        return [
+            f"link set {name} master {layout.bridge(self._topology, port.node)}",
+            f"link set {name} type bridge_slave learning off flood off mcast_flood off bcast_flood off",
+        ]
 
     def _build(self) -> None:
         topology = self._topology
@@ -62,15 +81,9 @@ class DataPlane:
                 f"peer name {self._interface(b)} index {1001 + 2 * number} {shape} {far}"
             )
         switch_ports = [port for switch in topology.switches for port in topology.ports_of(switch.name)]
-        for port in switch_ports:
-            name = self._interface(port)
-            links += [
-                f"link set {name} master {layout.bridge(topology, port.node)}",
-                f"link set {name} type bridge_slave learning off flood off mcast_flood off bcast_flood off",
-            ]
+        links += [line for port in switch_ports for line in self._joining(port)]
         links += [f"link set {self._interface(cable.b)} up" for cable in topology.cables if topology.is_trunk(cable)]
         batch("ip", links)
-        batch("tc", map(self._shaper, switch_ports))
         for host in hosts:
             self._build_host(host)
 
@@ -83,7 +96,6 @@ class DataPlane:
                 f"link set {name} up",
             ]
         batch("ip", lines, host)
-        batch("tc", map(self._shaper, ports), host)
 
     def _follow_cables(self, subnet: Subnet) -> None:
         up = {cable for cable in self._topology.cables if all(subnet.ports[end].is_active for end in cable)}
@@ -117,11 +129,9 @@ class DataPlane:
         }
         changes = [("del", key, port) for key, port in self._entries.items() if key not in entries]
         changes += [("replace", key, port) for key, port in entries.items() if self._entries.get(key) != port]
-        batch(
-            "bridge",
-            (
-                f"fdb {verb} {layout.mac(lid)} dev {self._interface(port)} master static"
-                for verb, (_, lid), port in changes
-            ),
-        )
+        self._write(changes)
         self._entries = entries
+
+    def _write(self, changes: list[tuple[str, tuple[str, int], Port]]) -> None:
+        lines = (f"fdb {verb} {layout.mac(lid)} dev {self._member(p)} master static" for verb, (_, lid), p in changes)
+        batch("bridge", lines)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from ibtestbed.fabric.topology import Port
 
 _NODE = re.compile(r'\w+ \d+ "(.*)"\tnodeguid')
-_PORT = re.compile(r'\w+\t\[(\d+)\]\t("?).*?(?:lid (\d+) lmc \d+ smlid (\d+) .*)? (\w+)/(\w+)$')
+_PORT = re.compile(r'\w+\t\[(\d+)\]\t("?).*?(?:lid (\d+) lmc \d+ smlid (\d+))? +(\d+)x +([\d.]+)G (\w+)/(\w+)$')
 _ENTRY = re.compile(r"\[(\d+)\]([0-9A-Fa-f]+)")
 _NO_ROUTE = 0xFF
 
@@ -18,6 +18,7 @@ class PortState:
     physical: str
     lid: int
     sm_lid: int
+    rate_gbps: float
 
     @property
     def is_active(self) -> bool:
@@ -40,7 +41,9 @@ def parse_dump(text: str) -> Subnet:
         elif match := _NODE.match(line):
             node = match[1]
         elif match := _PORT.match(line):
-            number, quote, lid, sm_lid, logical, physical = match.groups()
-            state = PortState(bool(quote), logical, physical, int(lid or 0), int(sm_lid or 0))
+            number, quote, lid, sm_lid, width, lane_gbps, logical, physical = match.groups()
+            state = PortState(
+                bool(quote), logical, physical, int(lid or 0), int(sm_lid or 0), int(width) * float(lane_gbps)
+            )
             subnet.ports[Port(node, int(number))] = state
     return subnet

@@ -17,6 +17,7 @@ NODE_FOLDERS = Path("/run/ibtestbed")
 # Slow enough that the wire, and not the machine's load, sets a job's pace.
 RATE_SCALE = 4000
 MTU = 4092
+PKEY = 0x0010  # Of the partition that IPoIB is in.
 
 
 def namespace(node: str) -> str:
@@ -32,6 +33,15 @@ def interface(topology: Topology, port: Port) -> str:
     if topology.is_switch(port.node):
         return f"{bridge(topology, port.node)}p{port.number}"
     return f"ib{port.number - 1}"
+
+
+def relay_port(topology: Topology, port: Port) -> str:
+    """What takes a switch port's place in its bridge while a relay is in its cable."""
+    return f"{interface(topology, port)}r"
+
+
+def partitions_file(manager: str) -> Path:
+    return RUN / "opensm" / manager / "partitions.conf"
 
 
 def address(topology: Topology, node: str, network: int) -> str:

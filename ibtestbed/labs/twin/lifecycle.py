@@ -2,7 +2,7 @@
 
 import json
 import subprocess
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,8 +11,8 @@ from typing import Any
 from ibtestbed import paths
 from ibtestbed.errors import LabError
 from ibtestbed.fabric.builtin import TOPOLOGIES
-from ibtestbed.fabric.scope import Scope
-from ibtestbed.fabric.topology import Topology
+from ibtestbed.fabric.scope import SPEEDS, Equipment, Manager, Outlet, Scope
+from ibtestbed.fabric.topology import Port, Topology
 from ibtestbed.labs import holder
 from ibtestbed.labs.inventory import Inventory
 from ibtestbed.labs.lab import Host, Lab, node_variables
@@ -20,24 +20,43 @@ from ibtestbed.labs.shell import Shell
 from ibtestbed.labs.twin import layout, requirements
 from ibtestbed.labs.twin.netfile import RATE
 
-# `ports`: a host may change a port's state. `wire`: the `ibtwin` command can spoil a cable.
-SCOPE = Scope(capabilities=("ports", "wire"))
+_CAPABILITIES = "ibportstate retrain wire flood twin_manager partitions twin_adapter signal flips playbook"
 
 
 @dataclass(frozen=True)
 class Status:
     subnet_managers: dict[str, str]
     cables_down: dict[str, str]
-    losses: list[str]
+    impairments: list[str]
+
+
+def scope(topology: Topology) -> Scope:
+    outlets = {
+        port: Outlet(
+            host=port.node,
+            rate_bps=topology.rate_gbps * 1e9 / layout.RATE_SCALE,
+            interface=layout.interface(topology, port),
+            address=layout.address(topology, port.node, port.number),
+            pkey=layout.PKEY,
+        )
+        for port in topology.adapter_ports
+    }
+    equipment = dict.fromkeys(topology.operators, Equipment()) | {
+        name: Equipment(manager=Manager("", str(layout.partitions_file(name)), Port(name, 1), is_master=not place))
+        for place, name in enumerate(topology.subnet_managers)
+    }
+    return Scope(_CAPABILITIES.split(), topology, outlets=outlets, equipment=equipment, speeds=SPEEDS[3:6])
 
 
 def find() -> Lab | None:
     """The twin that is up, if any."""
     facts = holder.standing("twin")
-    if facts is None:
-        return None
-    topology = TOPOLOGIES[facts["topology"]]
-    enter = ("nsenter", f"--target={facts['pid']}", "--user", "--mount", "--pid", "--preserve-credentials")
+    return describe(TOPOLOGIES[facts["topology"]], facts["pid"], facts["versions"]) if facts else None
+
+
+def describe(topology: Topology, pid: int | None, versions: Mapping[str, str]) -> Lab:
+    """With no process, it is a twin that has yet to be started, and no command can enter it."""
+    enter = ("nsenter", f"--target={pid}", "--user", "--mount", "--pid", "--preserve-credentials")
     hosts = {
         node.name: Host(
             name=node.name,
@@ -63,10 +82,10 @@ def find() -> Lab | None:
         topology=topology,
         rates=dict.fromkeys(topology.cables, RATE),
         hosts=hosts,
-        scope=SCOPE,
+        scope=scope(topology),
         inventory=_inventory(topology, hosts.values()),
         caveats=caveats,
-        versions=facts["versions"],
+        versions=versions,
         lease_s=3.0,
         link_up_s=10.0,
     )

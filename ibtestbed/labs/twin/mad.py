@@ -8,9 +8,10 @@ import os
 import socket
 import struct
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from ibtestbed.fabric.topology import Port, Topology
+from ibtestbed.slot import wait_until
 
 _CONTROL = struct.Struct("IIII64s")  # magic, client, type, length, data
 _CLIENT = struct.Struct("III32s")  # pid or slot, queue pair, is a subnet manager, node
@@ -19,19 +20,23 @@ _MAGIC, _CONNECT, _DISCONNECT = 0xDEADBEEF, 1, 2
 _HEADER = struct.Struct(">BBBBHHQHHI")
 _GET, _SET = 1, 2
 _PERFORMANCE, _DIRECTED = 0x04, 0x81
-_PORT_COUNTERS, _PORT_COUNTERS_EXTENDED, _PORT_INFO = 0x12, 0x1D, 0x15
+_PORT_COUNTERS, _PORT_COUNTERS_EXTENDED, _PORT_INFO, _PKEY_TABLE = 0x12, 0x1D, 0x15, 0x16
 _PERMISSIVE_LID = 0xFFFF
-_DISABLED = 3
+DISABLED, LINK_UP = 3, 5
 _UDP_PORT = 7070
 
 # Each counter that the twin keeps: its byte offset and width in the attribute.
 COUNTERS = {
+    "PortCounters.SymbolErrorCounter": (4, 2),
     "PortCounters.LinkDownedCounter": (7, 1),
     "PortCounters.PortRcvErrors": (8, 2),
+    "PortCounters.PortXmitConstraintErrors": (16, 1),
+    "PortCounters.PortRcvConstraintErrors": (17, 1),
     "PortCounters.PortXmitData": (24, 4),
     "PortCounters.PortRcvData": (28, 4),
     "PortCounters.PortXmitPkts": (32, 4),
     "PortCounters.PortRcvPkts": (36, 4),
+    "PortCounters.PortXmitWait": (40, 4),
     "PortCountersExtended.PortXmitData": (8, 8),
     "PortCountersExtended.PortRcvData": (16, 8),
     "PortCountersExtended.PortXmitPkts": (24, 8),
@@ -82,15 +87,47 @@ class Client:
             for name, (offset, width) in COUNTERS.items()
         }
 
-    def disable(self, port: int) -> None:
-        info = bytearray(self._exchange(_PERMISSIVE_LID, _DIRECTED, _GET, _PORT_INFO, port, b"")[:64])
-        info[32] &= 0xF0  # Leave the logical state as it is.
-        info[33] = _DISABLED << 4 | info[33] & 0x0F
-        self._exchange(_PERMISSIVE_LID, _DIRECTED, _SET, _PORT_INFO, port, bytes(info))
+    def set_physical(self, port: int, state: int) -> None:
+        info = self._port_info(port, None)
+        info[33] |= state << 4
+        self._directed(_SET, _PORT_INFO, port, bytes(info), None)
+
+    def enabled_rates(self, port: int) -> tuple[int, int]:
+        """The masks of widths and of extended speeds."""
+        info = self._port_info(port, None)
+        return info[29], info[63] & 0x1F
+
+    def enable_rates(self, port: int, beyond: int | None, masks: tuple[int, int]) -> None:
+        """With ``beyond``, of the adapter at that port's far end."""
+        info = self._port_info(port, beyond)
+        info[29], info[63] = masks
+        self._directed(_SET, _PORT_INFO, port, bytes(info), beyond)
+
+    def pkeys_beyond(self, port: int) -> tuple[int, ...]:
+        """The first block of the table of the adapter's port that is at the far end of the cable."""
+        return struct.unpack_from(">32H", self._directed(_GET, _PKEY_TABLE, 0, b"", port))
+
+    def _port_info(self, port: int, beyond: int | None) -> bytearray:
+        """Ready to be set again, with no change of state."""
+        info = bytearray(self._directed(_GET, _PORT_INFO, port, b"", beyond)[:64])
+        info[32] &= 0xF0
+        info[33] &= 0x0F
+        return info
+
+    def _directed(self, method: int, attribute: int, modifier: int, data: bytes, beyond: int | None) -> bytes:
+        routed = data.ljust(64, b"\0") + bytes([0, beyond or 0])
+        return self._exchange(_PERMISSIVE_LID, _DIRECTED, method, attribute, modifier, routed, int(beyond is not None))
 
     def _bind(self, role: str) -> socket.socket:
         end = socket.socket(socket.AF_INET if self._address else socket.AF_UNIX, socket.SOCK_DGRAM)
-        end.bind((self._address, 0) if self._address else f"\0sim:{role}{os.getpid()}\0")
+
+        def is_bound() -> bool:
+            # A program that another thread is just starting still holds the last socket of this name.
+            with suppress(OSError):
+                end.bind((self._address, 0) if self._address else f"\0sim:{role}{os.getpid()}\0")
+            return bool(end.getsockname())
+
+        wait_until(is_bound, 10, 0.001)
         end.settimeout(10)
         return end
 
@@ -101,8 +138,10 @@ class Client:
             raise ConnectionRefusedError("ibsim has no free slot for a client")
         return bytes(answer)
 
-    def _exchange(self, lid: int, group: int, method: int, attribute: int, modifier: int, data: bytes) -> bytes:
-        header = _HEADER.pack(1, group, 1, method, 0, 0, 1, attribute, 0, modifier)
+    def _exchange(
+        self, lid: int, group: int, method: int, attribute: int, modifier: int, data: bytes, hops: int = 0
+    ) -> bytes:
+        header = _HEADER.pack(1, group, 1, method, 0, hops, 1, attribute, 0, modifier)
         route = bytes(8) + b"\xff" * 4 if group == _DIRECTED else b""
         mad = (header + route).ljust(64, b"\0") + data
         # For a source of 0, ibsim fills in the client's own LID.

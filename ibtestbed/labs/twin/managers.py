@@ -4,19 +4,24 @@ import os
 import re
 import signal
 import subprocess
+import threading
 import time
 from pathlib import Path
 
+from ibtestbed.errors import InputError, unknown
 from ibtestbed.fabric.topology import Port, Topology
 from ibtestbed.labs.twin import layout
-from ibtestbed.labs.twin.dump import Subnet
+from ibtestbed.labs.twin.simulator import Simulator
 from ibtestbed.slot import wait_until
 
-# OpenSM's own timers would make a standby wait a minute.
+# OpenSM's own timers would make a standby wait a minute. Left to itself, it would also undo a link's lowered rate.
 _CONFIG = """\
 sm_priority {priority}
 sminfo_polling_timeout 500
 polling_retry_number 2
+force_link_width 0
+force_link_speed 0
+force_link_speed_ext 0
 force_log_flush TRUE
 accum_log_file FALSE
 log_max_size 16
@@ -26,75 +31,100 @@ _SILENT = "not answering"
 
 
 class SubnetManagers:
-    def __init__(self, topology: Topology, preload: str, logs: Path) -> None:
+    def __init__(self, topology: Topology, simulator: Simulator, preload: str, logs: Path) -> None:
         self._names = topology.subnet_managers
+        self._simulator = simulator
         self._preload = preload
         self._logs = logs
         self._processes: dict[str, subprocess.Popen[bytes]] = {}
+        self._paused: set[str] = set()
         self._last_led = time.monotonic()
+        self._guard = threading.RLock()
 
-    def start(self, name: str) -> None:
-        folder = layout.RUN / "opensm" / name
-        folder.mkdir(parents=True, exist_ok=True)
-        (folder / "opensm.conf").write_text(_CONFIG.format(priority=15 - self._names.index(name)))
-        own = {
-            "LD_PRELOAD": self._preload,
-            "SIM_HOST": name,
-            "OSM_CACHE_DIR": str(folder),
-            "OSM_TMP_DIR": str(folder),
-        }
-        # The partitions file is named so that the host's own is not read.
-        argv = [
-            "opensm",
-            "-F",
-            "opensm.conf",
-            "-P",
-            "partitions.conf",
-            "-f",
-            str(self._logs / f"opensm-{name}.log"),
-        ]
-        self._processes[name] = subprocess.Popen(
-            argv, cwd=folder, env=os.environ | own, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL
-        )
-
-    def join(self, name: str, subnet: Subnet) -> None:
-        """Start a standby, with the others paused until it answers.
+    def restore(self, name: str) -> None:
+        """Start one that is not running, with the others held until it answers.
 
         OpenSM ignores a query that comes before it has found its own port. On hardware the query would
         time out, but ibsim has no timeouts, and the master that sent it would never finish its sweep.
         """
-        self._signal(signal.SIGSTOP)
-        self.start(name)
-        wait_until(lambda: self._role(name, subnet) != _SILENT, 30)
-        self._signal(signal.SIGCONT)
+        with self._guard:
+            if self._known(name) in self._running():
+                return
+            if name in self._processes:
+                self.halt(name, pause=False)
+            others = self._running()
+            self._signal(others, signal.SIGSTOP)
+            self._start(name)
+            wait_until(lambda: self._role(name) != _SILENT, 8)
+            self._signal(others, signal.SIGCONT)
 
-    def roles(self, subnet: Subnet) -> dict[str, str]:
+    def halt(self, name: str, pause: bool) -> None:
+        """It loses its place in ibsim first, so that queries to it time out. So even a pause ends in a restart."""
+        with self._guard:
+            process = self._processes[self._known(name)]
+            self._simulator.free_dead_clients(lambda pid, _: int(pid) == process.pid)
+            if pause:
+                process.send_signal(signal.SIGSTOP)
+                self._paused.add(name)
+            else:
+                process.kill()
+                process.wait()
+                self._paused.discard(name)
+
+    def show(self, name: str) -> str:
+        role = self._role(self._known(name))
+        return {"stopped": "gone", "paused": "stopped", _SILENT: "silent"}.get(role, f"running as {role}")
+
+    def roles(self) -> dict[str, str]:
         """Each one's answer to ``sminfo`` from its own host: master, standby, stopped, ..."""
-        return {name: self._role(name, subnet) for name in self._names}
+        return {name: self._role(name) for name in self._names}
 
-    def sweep(self) -> None:
-        self._signal(signal.SIGHUP)
+    def sweep(self, only: str | None = None) -> None:
+        self._signal([name for name in self._running() if only in (None, name)], signal.SIGHUP)
 
-    def watch(self, subnet: Subnet) -> None:
+    def watch(self) -> None:
         """Under ibsim a standby hangs if the master dies during a poll; a restart cures it."""
-        alive = [name for name, process in self._processes.items() if process.poll() is None]
-        own = [subnet.ports[Port(name, 1)] for name in alive]
-        if not alive or any(port.lid == port.sm_lid for port in own):
-            self._last_led = time.monotonic()
-        elif time.monotonic() - self._last_led > _TAKEOVER_LIMIT_S:
-            self._processes[alive[0]].kill()
-            self._processes[alive[0]].wait()
-            self.start(alive[0])
-            self._last_led = time.monotonic()
+        if not self._guard.acquire(blocking=False):
+            return
+        try:
+            running, ports = self._running(), self._simulator.subnet().ports
+            if not running or any(ports[Port(name, 1)].lid == ports[Port(name, 1)].sm_lid for name in running):
+                self._last_led = time.monotonic()
+            elif time.monotonic() - self._last_led > _TAKEOVER_LIMIT_S:
+                self.halt(running[0], pause=False)
+                self._start(running[0])
+                self._last_led = time.monotonic()
+        finally:
+            self._guard.release()
 
-    def _signal(self, number: int) -> None:
-        for process in self._processes.values():
-            process.send_signal(number)
+    def _known(self, name: str) -> str:
+        if name not in self._names:
+            raise InputError(unknown("subnet manager", name, self._names))
+        return name
 
-    def _role(self, name: str, subnet: Subnet) -> str:
-        if name not in self._processes or self._processes[name].poll() is not None:
-            return "stopped"
-        argv = [str(layout.ENTER), name, "sminfo", "-t", "100", str(subnet.ports[Port(name, 1)].lid)]
+    def _running(self) -> list[str]:
+        alive = [name for name, process in list(self._processes.items()) if process.poll() is None]
+        return [name for name in alive if name not in self._paused]
+
+    def _start(self, name: str) -> None:
+        partitions = layout.partitions_file(name)
+        folder = partitions.parent
+        (folder / "opensm.conf").write_text(_CONFIG.format(priority=15 - self._names.index(name)))
+        own = {"LD_PRELOAD": self._preload, "SIM_HOST": name, "OSM_CACHE_DIR": str(folder), "OSM_TMP_DIR": str(folder)}
+        argv = ["opensm", "-F", "opensm.conf", "-P", str(partitions), "-f", str(self._logs / f"opensm-{name}.log")]
+        self._processes[name] = subprocess.Popen(
+            argv, cwd=folder, env=os.environ | own, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL
+        )
+
+    def _signal(self, names: list[str], number: int) -> None:
+        for name in names:
+            self._processes[name].send_signal(number)
+
+    def _role(self, name: str) -> str:
+        if name not in self._running():
+            return "paused" if name in self._paused else "stopped"
+        lid = self._simulator.subnet().ports[Port(name, 1)].lid
+        argv = [str(layout.ENTER), name, "sminfo", "-t", "100", str(lid)]
         answer = subprocess.run(argv, capture_output=True, text=True, check=False).stdout
         state = re.search(r"SMINFO_(\w+)", answer)
         return state[1].lower() if state else _SILENT

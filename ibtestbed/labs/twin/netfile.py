@@ -2,7 +2,9 @@
 
 from ibtestbed.fabric.topology import Topology
 
-RATE = "4xHDR"  # ibsim takes the rate from a comment, and knows none above HDR.
+RATE = "4xHDR"  # ibsim knows none above HDR.
+# Every lower width and speed is enabled too, since ibsim dies if a cable's two ends have none in common.
+_ENABLED = "w=19 s=7 e=7"
 
 
 def netfile(topology: Topology) -> str:
@@ -12,6 +14,6 @@ def netfile(topology: Topology) -> str:
         lines = [f"{key}={node.guid:#x}", f'{kind}\t{node.port_count} "{node.name}"']
         for port in topology.ports_of(node.name):
             peer = topology.peer(port)
-            lines.append(f'[{port.number}]\t"{peer.node}"[{peer.number}]\t# lid 0 lmc 0 "{peer.node}" lid 0 {RATE}')
+            lines.append(f'[{port.number}]\t"{peer.node}"[{peer.number}]\t{_ENABLED}')
         blocks.append("\n".join(lines) + "\n")
     return "\n".join(blocks)

@@ -3,6 +3,7 @@
 import os
 import re
 import subprocess
+import threading
 from collections.abc import Callable, Iterable
 
 from ibtestbed.errors import LabError
@@ -23,6 +24,7 @@ class Simulator:
         (layout.RUN / "net").write_text(netfile(topology))
         argv = ["ibsim", "-s", *(["--remote"] if over_udp else []), "net"]
         self._process = subprocess.Popen(argv, cwd=layout.RUN, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0)
+        self._guard = threading.RLock()
         self._dump = ""
         self._subnet = Subnet()
         self._answer()
@@ -30,11 +32,11 @@ class Simulator:
 
     def subnet(self) -> Subnet:
         """The same object for as long as nothing changes."""
-        # The first lines hold the time of day.
-        dump = self._ask("Dump").partition("\n\n")[2]
-        if dump != self._dump:
-            self._dump, self._subnet = dump, parse_dump(dump)
-        return self._subnet
+        with self._guard:
+            dump = self._ask("Dump").partition("\n\n")[2]  # The first lines hold the time of day.
+            if dump != self._dump:
+                self._dump, self._subnet = dump, parse_dump(dump)
+            return self._subnet
 
     def unlink(self, port: Port) -> None:
         self._ask(f"Unlink {_name(port)}")
@@ -52,14 +54,16 @@ class Simulator:
 
         ``is_dead`` gets each client's process id, or over UDP its port, and the rest of its line.
         """
-        for slot, pid, rest in re.findall(r"Client (\d+): pid (\d+)(.*)", self._ask("Attached")):
-            if is_dead(pid, rest):
-                self._ask(f"X {slot}")
+        with self._guard:
+            for slot, pid, rest in re.findall(r"Client (\d+): pid (\d+)(.*)", self._ask("Attached")):
+                if is_dead(pid, rest):
+                    self._ask(f"X {slot}")
 
     def _ask(self, line: str) -> str:
         assert self._process.stdin
-        self._process.stdin.write(f"{line}\n".encode())
-        return self._answer()
+        with self._guard:
+            self._process.stdin.write(f"{line}\n".encode())
+            return self._answer()
 
     def _answer(self) -> str:
         assert self._process.stdout

@@ -1,80 +1,78 @@
-"""What a cable does by physics: it loses packets."""
+"""What a cable does by physics: it loses, spoils and delays packets, and carries only so many."""
 
+import math
 import re
 import threading
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
 
-from ibtestbed.errors import InputError, unknown
-from ibtestbed.fabric.topology import Cable, Topology
-from ibtestbed.labs.twin import layout
-from ibtestbed.labs.twin.counters import Counters
-from ibtestbed.labs.twin.nftables import Nftables
-
-_STEPS = 10**9
-
-
-@dataclass
-class _Loss:
-    cable: Cable
-    rate: float
-    counted: list[int] = field(default_factory=lambda: [0, 0])  # Lost on the way to each end.
+from ibtestbed.errors import InputError
+from ibtestbed.fabric.topology import Port, Topology
+from ibtestbed.labs.twin.drops import Drop, Drops, size_classes
+from ibtestbed.labs.twin.effects import Effect, chance_of_an_error, parse_effect
+from ibtestbed.labs.twin.relays import Relays
+from ibtestbed.labs.twin.shapers import Shapers
 
 
 class Wire:
-    """Each loss is one nftables table on the cable's switch end, so each is added and removed alone."""
+    """Each effect has a name, and is added and removed alone. Those on one cable add up."""
 
-    def __init__(self, topology: Topology, counters: Counters) -> None:
+    def __init__(self, topology: Topology, drops: Drops, relays: Relays, shapers: Shapers) -> None:
         self._topology = topology
-        self._counters = counters
-        self._losses: dict[str, _Loss] = {}
-        self._nftables = Nftables()
+        self._drops = drops
+        self._relays = relays
+        self._shapers = shapers
+        self._effects: dict[str, Effect] = {}
         self._guard = threading.RLock()
 
-    def add_loss(self, name: str, port: str, rate: float) -> None:
-        cables = {str(end): cable for end, cable in self._topology.cable_at.items()}
+    def add(self, name: str, port: str, words: Sequence[str], seed: int) -> None:
         if not re.fullmatch(r"\w{1,100}", name, re.ASCII):
-            raise InputError("a loss is named with letters, digits and underscores")
-        if port not in cables:
-            raise InputError(unknown("port", port, cables))
-        if not 0 <= rate <= 1:
-            raise InputError("a rate of loss is a fraction from 0 to 1")
-        interface = layout.interface(self._topology, cables[port].a)
-        chains = [
-            f"chain {hook} {{ type filter hook {hook} priority 0; "
-            f'{match} "{interface}" numgen random mod {_STEPS} offset 1 <= {round(rate * _STEPS)} counter drop; }}\n'
-            for hook, match in [("prerouting", "iifname"), ("postrouting", "oifname")]
-            if round(rate * _STEPS)
-        ]
+            raise InputError("an effect is named with letters, digits and underscores")
+        effect = parse_effect(self._topology, port, words, seed)
         with self._guard:
-            self.remove_loss(name)
-            self._nftables.run(f"table bridge loss_{name} {{\n{''.join(chains)}}}\n")
-            self._losses[name] = _Loss(cables[port], rate)
+            self._effects[name] = effect
+            self._drops.add(f"wire_{name}", [drop for end in effect.senders for drop in self._drops_of(effect, end)])
+            self._apply()
 
-    def remove_loss(self, name: str) -> None:
+    def remove(self, name: str) -> None:
         with self._guard:
-            if name in self._losses:
-                self.count_drops()
-                self._nftables.run(f"delete table bridge loss_{name}")
-                del self._losses[name]
+            self._drops.remove(f"wire_{name}")
+            self._effects.pop(name, None)
+            self._apply()
 
-    def losses(self) -> dict[str, str]:
-        """Those that the kernel holds now."""
+    def show(self, name: str) -> str:
+        """By what the kernel holds now."""
         with self._guard:
-            tables = [table["name"] for table in self._nftables.held("table")]
-            return {
-                name: f"{loss.rate * 100:g}% loss on {loss.cable}"
-                for name, loss in self._losses.items()
-                if f"loss_{name}" in tables
-            }
+            if not (effect := self._effects.get(name)):
+                return "absent"
+            is_whole = (
+                f"wire_{name}" in self._drops.held()
+                and (not effect.is_relayed or self._relays.is_in(effect.cable))
+                and all(not effect.rate or self._shapers.rate_bps(end) <= effect.rate + 8 for end in effect.senders)
+            )
+            return f"{'in place' if is_whole else 'broken'}: {effect.text}"
 
-    def count_drops(self) -> None:
-        """A packet that a cable spoils is a receive error at the port it was going to."""
+    def effects(self) -> list[str]:
         with self._guard:
-            if not self._losses:
-                return
-            for rule in self._nftables.held("rule"):
-                if loss := self._losses.get(rule["table"].removeprefix("loss_")):
-                    end = 0 if rule["chain"] == "prerouting" else 1
-                    dropped = next(part["counter"]["packets"] for part in rule["expr"] if "counter" in part)
-                    self._counters.add(loss.cable[end], "PortRcvErrors", dropped - loss.counted[end])
-                    loss.counted[end] = dropped
+            return [effect.text for effect in self._effects.values()]
+
+    def count(self) -> None:
+        with self._guard:
+            self._relays.follow(self._effects)
+        self._drops.count()
+        self._shapers.count_waits()
+
+    def _apply(self) -> None:
+        self._relays.follow(self._effects)
+        caps: dict[Port, float] = {}
+        for effect in self._effects.values():
+            caps |= {end: min(effect.rate, caps.get(end, math.inf)) for end in effect.senders if effect.rate}
+        self._shapers.cap(caps)
+
+    def _drops_of(self, effect: Effect, sender: Port) -> Iterator[Drop]:
+        receiver = self._topology.peer(sender)
+        spoilt = ((receiver, "PortRcvErrors"),)
+        yield Drop(sender, effect.loss * (effect.burst <= 1), spoilt)
+        yield Drop(sender, effect.corrupt, spoilt)
+        yield Drop(sender, effect.drop * (effect.burst <= 1), ())
+        for sizes, size in size_classes():
+            yield Drop(sender, chance_of_an_error(effect.ber, size), (*spoilt, (receiver, "SymbolErrorCounter")), sizes)

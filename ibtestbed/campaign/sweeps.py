@@ -1,0 +1,122 @@
+"""Turns each ``{sweep: [...]}`` of a campaign into the points that it stands for."""
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ibtestbed.campaign.model import Campaign
+from ibtestbed.schema import Location, MistakeError
+
+MAX_POINTS = 1000
+_MAX_ENTRIES = 5000  # Of faults, over all the points.
+_JOB = ("workload", "transport")
+
+Axes = dict[Location, list[Any]]
+
+
+@dataclass(frozen=True)
+class Point:
+    """One scenario with one value of each sweep; with no scenario, just the baseline."""
+
+    number: int | None  # The scenario's place in the file.
+    campaign: Campaign  # With that scenario alone.
+    typed: Mapping[Location, Any]
+
+    def params(self, only_job: bool = False) -> dict[str, Any]:
+        """In seconds, shares and bits a second."""
+        return {name: self._value(place) for name, place in self._names(only_job).items()}
+
+    def label(self, only_job: bool = False) -> str:
+        return ", ".join(f"{name}={_words(self.typed[place])}" for name, place in self._names(only_job).items())
+
+    def _names(self, only_job: bool) -> dict[str, Location]:
+        """A key names its sweep, unless another has the same."""
+        keys = [place[-1] for place in self.typed]
+        return {
+            ".".join(map(str, _within(place) if keys.count(place[-1]) > 1 else place[-1:])): place
+            for place in self.typed
+            if not only_job or "faults" not in place[:3]
+        }
+
+    def _value(self, place: Location) -> Any:
+        if isinstance(self.typed[place], dict):
+            return _words(self.typed[place])
+        owner = self.campaign.scenarios[0] if place[0] == "scenarios" else self.campaign
+        section, *number, key = _within(place)
+        part = getattr(owner, str(section))
+        values = dict(part[number[0]][0]) | part[number[0]][0].parameters() if number else dict(part)
+        value = values.get(str(key))
+        return list(value) if isinstance(value, tuple) else value
+
+
+def _within(place: Location) -> Location:
+    return place[2:] if place[0] == "scenarios" else place
+
+
+def _words(value: Any) -> str:
+    if isinstance(value, dict):
+        return " ".join(f"{key} {_words(item)}" for key, item in value.items())
+    return f"[{', '.join(map(_words, value))}]" if isinstance(value, list) else str(value).strip()
+
+
+def _items(data: Any, key: str) -> list[Any]:
+    return data[key] if isinstance(data, dict) and isinstance(data.get(key), list) else []
+
+
+def _sections(owner: Any, where: Location) -> Iterator[tuple[Location, Any]]:
+    if isinstance(owner, dict):
+        yield from (((*where, key), owner.get(key)) for key in _JOB)
+        yield from (((*where, "faults", number), fault) for number, fault in enumerate(_items(owner, "faults")))
+
+
+def _axes(owner: Any, where: Location) -> Axes:
+    axes = {}
+    for place, section in _sections(owner, where):
+        for key, value in section.items() if isinstance(section, dict) else ():
+            if isinstance(value, dict) and "sweep" in value:
+                values = value["sweep"]
+                if len(value) > 1 or not isinstance(values, list) or not values or None in values:
+                    raise MistakeError("a sweep is {sweep: [VALUE, VALUE, ...]}", *place, key)
+                if len(set(map(_words, values))) < len(values):
+                    raise MistakeError("this sweep has a value twice; 'repeats' runs each point again", *place, key)
+                axes[*place, key] = values
+    return axes
+
+
+def find_axes(data: Any) -> dict[int | None, Axes]:
+    """For each scenario, its own and those of the campaign's that it does not override. Under None, the campaign's."""
+    shared = _axes(data, ())
+    found: dict[int | None, Axes] = {None: shared}
+    points = entries = 0
+    for number, scenario in enumerate(_items(data, "scenarios")):
+        where: Location = ("scenarios", number)
+        given = {(*place[2:], key) for place, own in _sections(scenario, where) if isinstance(own, dict) for key in own}
+        found[number] = {place: shared[place] for place in shared if place not in given} | _axes(scenario, where)
+        own_points = math.prod(map(len, found[number].values()))
+        points, entries = points + own_points, entries + own_points * len(_items(scenario, "faults"))
+        if points > MAX_POINTS or entries > _MAX_ENTRIES:
+            message = f"the scenarios and their sweeps come to over {MAX_POINTS:,} points or {_MAX_ENTRIES:,} faults"
+            raise MistakeError(message, *next(iter(found[number]), where))
+    if math.prod(map(len, shared.values())) > MAX_POINTS:
+        raise MistakeError(f"the sweeps come to over {MAX_POINTS:,} points", *next(iter(shared)))
+    return found
+
+
+def each_choice(axes: Axes) -> Iterator[dict[Location, Any]]:
+    return (dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values()))
+
+
+def with_values(data: Any, values: Mapping[Location, Any]) -> Any:
+    for place, value in values.items():
+        data = _with_value(data, place, value)
+    return data
+
+
+def _with_value(data: Any, place: Sequence[str | int], value: Any) -> Any:
+    if not place:
+        return value
+    changed = data.copy()
+    changed[place[0]] = _with_value(data[place[0]], place[1:], value)
+    return changed

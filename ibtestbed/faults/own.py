@@ -1,0 +1,53 @@
+"""A kind that a user wrote: all that is known of it here is its name, and that it has a playbook."""
+
+import difflib
+from typing import Any, ClassVar
+
+from pydantic import model_validator
+
+from ibtestbed.errors import unknown
+from ibtestbed.faults import ways
+from ibtestbed.faults.base import Ends, Fault, Ground, Site
+from ibtestbed.faults.inband import route_to
+from ibtestbed.schema import MistakeError
+
+
+class OwnFault(Fault):
+    ways: ClassVar = (ways.PLAYBOOK,)
+
+    settings: dict[str, Any]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _gather_settings(cls, data: Any) -> Any:
+        settings = {key: value for key, value in data.items() if key not in Fault.model_fields}
+        for key in settings:
+            if difflib.get_close_matches(key, Fault.model_fields.keys() - data.keys(), cutoff=0.85):
+                raise MistakeError(unknown("key", key, Fault.model_fields), key)
+        return {key: value for key, value in data.items() if key not in settings} | {"settings": settings}
+
+    def parameters(self) -> dict[str, Any]:
+        return self.settings
+
+    def wording(self) -> str:
+        return ", ".join(f"{name} {value}" for name, value in self.settings.items())
+
+    def options(self, ground: Ground) -> list[Ends]:
+        topology = ground.topology
+        if (host := ground.scope.rename(self.target)) not in topology.operators:
+            return super().options(ground)
+        return [tuple({topology.job_port(host)} & topology.cable_at.keys())]
+
+    def sites(self, ground: Ground, ends: Ends) -> list[Site]:
+        scope, sites = ground.scope, []
+        for end in ends or [ground.topology.job_port(ground.host(self.target))]:
+            if own := scope.own_end(ground.topology.cable_at[end], end) if ends else end:
+                sites.append(Site(own, route=(0,), via=own, host=scope.outlets[own].host))
+                continue
+            port = next(each for each in (end, ground.topology.peer(end)) if scope.may_change(each))
+            able = (host for host in ground.topology.operators if host not in {*scope.powerless, *ground.absent})
+            routes = ((host, route) for host in able if (route := route_to(ground, host, port)))
+            if not (found := next(routes, None)):
+                raise ValueError(f"no host could reach {port} throughout this fault")
+            sites.append(Site(port, route=found[1].hops, via=found[1].via, host=found[0]))
+        return sites

@@ -1,0 +1,97 @@
+"""Faults in the management of the subnet."""
+
+import re
+from typing import Annotated, ClassVar, Literal
+
+from pydantic import BeforeValidator, Field, PlainSerializer
+
+from ibtestbed.errors import unknown
+from ibtestbed.fabric.scope import DEFAULT_PKEY, Manager
+from ibtestbed.faults import ways
+from ibtestbed.faults.base import Ends, Fault, Ground, Site
+from ibtestbed.faults.inband import route_to
+from ibtestbed.schema import MistakeError
+
+
+def _managers(fault: Fault, ground: Ground) -> dict[str, Manager]:
+    managers = {host: each.manager for host, each in ground.scope.equipment.items() if each.manager}
+    if not any(manager.is_master for manager in managers.values()):
+        raise ValueError(
+            f"{fault.kind} needs a master subnet manager that `provision` set up, on one of the subnet_managers"
+        )
+    if not ground.scope.allows_managers:
+        raise ValueError(f"{fault.kind} acts on the subnet manager; add `subnet_managers` to ibtestbed_allow")
+    return managers
+
+
+class SmDown(Fault):
+    """Ends or pauses subnet managers. Switches keep their tables, so a job feels it only if something else changes."""
+
+    ways: ClassVar = (ways.TWIN_MANAGER, ways.SERVICE)
+    takes_as_target: ClassVar = "`master` (the default), `all`, or a manager's host"
+    signature: ClassVar = "no counter moves; `sminfo` names the standby once it has taken over, or gets no answer"
+
+    target: str = "master"
+    mode: Annotated[Literal["kill", "pause"], Field(description="`kill` or `pause`")] = "kill"
+
+    def options(self, ground: Ground) -> list[Ends]:
+        return [()]
+
+    def sites(self, ground: Ground, ends: Ends) -> list[Site]:
+        managers = _managers(self, ground)
+        choices = {"master": [host for host, each in managers.items() if each.is_master], "all": list(managers)}
+        choices |= {host: [host] for host in managers}
+        if not (hosts := choices.get(ground.scope.rename(self.target))):
+            raise ValueError(unknown("subnet manager", self.target, choices))
+        for host in hosts:
+            ground.equip(self.way(ground), host)
+        ports = {host: managers[host].port for host in hosts}
+        details = {"as_master": self.target == "master"}
+        return [Site(p, via=p, host=host, details=details | {"unit": managers[host].unit}) for host, p in ports.items()]
+
+
+def _pkey(text: object) -> int:
+    if not re.fullmatch(r"0[xX][0-9a-fA-F]{1,4}", str(text).strip()):
+        raise ValueError(f"{text!r} is not a P_Key such as 0x0010")
+    return int(str(text), 16) & DEFAULT_PKEY  # The top bit is the membership.
+
+
+class PkeyRevoke(Fault):
+    """Takes a host's ports out of a partition.
+
+    OpenSM takes no port out of the default one, 0x7fff, so the job's IPoIB must be in another. The twin's is in 0x0010.
+    """
+
+    ways: ClassVar = (ways.PARTITIONS,)
+    takes_as_target: ClassVar = "a host, or one of its ports"
+    signature: ClassVar = "`PortRcvConstraintErrors` and `PortXmitConstraintErrors` rise at the host's switch port"
+
+    pkey: Annotated[
+        Annotated[int, BeforeValidator(_pkey), PlainSerializer(lambda key: f"{key:#06x}")] | None,
+        Field(description="by default, that of the port's IPoIB interface"),
+    ] = None
+
+    def sites(self, ground: Ground, ends: Ends) -> list[Site]:
+        topology, managers, sites = ground.topology, _managers(self, ground), []
+        guids = {port: f"{topology.by_name[port.node].port_guid(port.number):#x}" for port in topology.adapter_ports}
+        for end in ends:
+            if not (port := ground.scope.own_end(topology.cable_at[end], end)):
+                raise ValueError(f"{topology.cable_at[end]} has none of the lab's hosts on it")
+            own = ground.scope.outlets[port].pkey
+            if (pkey := own if self.pkey is None else self.pkey) == DEFAULT_PKEY:
+                advice = "put IPoIB in another, with ibtestbed_opensm_partitions and a P_Key child"
+                raise MistakeError(
+                    "OpenSM takes no port out of the default partition, 0x7fff; "
+                    + (advice if own == DEFAULT_PKEY else f"{port}'s IPoIB is in {own:#06x}"),
+                    "pkey",
+                )
+            for host, manager in managers.items():
+                ground.equip(ways.PARTITIONS, host)
+                if not manager.partitions:
+                    raise ValueError(f"the subnet manager on {host} was not set up by `provision`")
+                if not (route := route_to(ground, host, port)):
+                    raise ValueError(f"the subnet manager on {host} could not reach {port} throughout this fault")
+                details = {"pkey": pkey, "guid": guids[port], "everyone": ",".join(guids.values())}
+                details |= {"file": manager.partitions, "unit": manager.unit}
+                sites.append(Site(port, route=route.hops, via=route.via, host=host, details=details))
+        return sites

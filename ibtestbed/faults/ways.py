@@ -1,0 +1,157 @@
+"""The mechanisms by which faults are made. A lab's capabilities are their names."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class Way:
+    name: str
+    labs: str
+    does: str
+    tested: str
+    needs_root: bool = False
+    programs: tuple[str, ...] = ()  # One of these must be on the host.
+    paths: tuple[str, ...] = ("ip", "verbs")  # Those whose traffic it reaches.
+    disturbs_cables: bool = True  # So it must keep off the SSH path.
+    # It cannot overlap a fault of another mechanism that takes away what it must have.
+    takes: tuple[str, ...] = ()
+    must_have: tuple[str, ...] = ()
+
+    @property
+    def cuts(self) -> bool:
+        """Whether management packets may be unable to cross its cables."""
+        return "link" in self.takes
+
+
+_ALL, _HOSTS = "twin, vm, cluster", "vm, cluster"
+
+PORTS = Way(
+    name="ibportstate",
+    labs=_ALL,
+    does="`ibportstate ... disable` on one end of each cable, by directed route; then `on`. A root host whose "
+    "rdma-core cannot enable its own port uses `mlxlink --port_state`",
+    tested="`ibportstate` for real, on ibsim; `mlxlink` against a stand-in",
+    takes=("link",),
+    must_have=("link",),
+)
+RETRAIN = Way(
+    name="retrain",
+    labs=_ALL,
+    does="`ibportstate ... width`, `speed` or `espeed`, and `reset`. The link drops while it trains, at the injection "
+    "and at the undo. A subnet manager that enables the old rate again makes the trial invalid",
+    tested="for real, on ibsim",
+    takes=("link",),
+    must_have=("link",),
+)
+WIRE = Way(
+    name="wire",
+    labs="twin",
+    does="emulated on the cable itself: nftables loses packets, tbf shapes them, and a relay makes delays and bursts",
+    tested="for real",
+)
+NETEM = Way(
+    name="netem",
+    labs=_HOSTS,
+    does="netem and tbf on a host's IPoIB interface, with an ifb device for what arrives. They move no InfiniBand "
+    "error counter, and on a cluster verbs traffic bypasses them",
+    tested="for real, in guests",
+    needs_root=True,
+    programs=("tc",),
+    paths=("ip",),
+)
+PTER = Way(
+    name="pter",
+    labs="cluster",
+    does="`mlxreg` sets an effective bit error rate, to one or two digits, in the PTER register of a host's adapter. "
+    "It spoils only what that port sends, and of overlapping faults the latest rules",
+    tested="against a stand-in",
+    needs_root=True,
+    programs=("mlxreg", "mstreg"),
+    must_have=("link",),
+)
+PTER_PACKETS = Way(
+    name="pter_packets",
+    labs="cluster",
+    does="`mlxreg` has PTER spoil the checksums of what a host's port sends, at most 310 a second; a rate that needs "
+    "more makes the trial invalid",
+    tested="against a stand-in",
+    needs_root=True,
+    programs=PTER.programs,
+    must_have=("link",),
+)
+FLOOD = Way(name="flood", labs="twin", does="TCP flows, each with about 64 kB in flight", tested="for real")
+PERFTEST = Way(
+    name="perftest",
+    labs=_HOSTS,
+    does="`ib_write_bw` flows, which meet on the management network",
+    tested="for real, in guests",
+    programs=("ib_write_bw",),
+    disturbs_cables=False,
+)
+TWIN_MANAGER = Way(
+    name="twin_manager",
+    labs="twin",
+    does="SIGKILL or SIGSTOP to OpenSM. Under ibsim a paused one comes back by a restart",
+    tested="for real",
+    takes=("manager",),
+)
+SERVICE = Way(
+    name="service",
+    labs=_HOSTS,
+    does="`systemctl kill` to OpenSM's unit, which stays stopped until the undo",
+    tested="for real, in guests",
+    needs_root=True,
+    takes=("manager",),
+)
+PARTITIONS = Way(
+    name="partitions",
+    labs=_ALL,
+    does="rewrites `partitions.conf` on every subnet manager's host, and has OpenSM sweep. The twin then stops the "
+    "port's packets at its switch",
+    tested="for real, on ibsim",
+    needs_root=True,
+    must_have=("link", "manager"),
+)
+TWIN_ADAPTER = Way(
+    name="twin_adapter",
+    labs="twin",
+    does="emulated: the adapter's links drop, and its counters are cleared. Its interfaces keep their addresses",
+    tested="for real",
+    takes=("link",),
+    must_have=("link",),
+)
+PCI = Way(
+    name="pci",
+    labs="cluster",
+    does="removes the adapter's PCI function, and rescans the bus. Its IPoIB interfaces come back only if udev or "
+    "a network manager sets them up, as the `ipoib` role has it do",
+    tested="against a stand-in for sysfs",
+    needs_root=True,
+    takes=("link", "interface"),
+    must_have=("link",),
+)
+SIGNAL = Way(
+    name="signal",
+    labs=_ALL,
+    does="SIGKILL or SIGSTOP to the host's rank",
+    tested="for real",
+    disturbs_cables=False,
+    takes=("rank",),
+)
+POWER = Way(
+    name="power",
+    labs="cluster",
+    does="where the host has `ibtestbed_power_command`, another host runs that",
+    tested="against a stand-in",
+    disturbs_cables=False,
+    takes=("link", "rank", "interface"),
+)
+FLIPS = Way(
+    name="flips",
+    labs=_ALL,
+    does="emulated in the rank, just before it sends; seeded",
+    tested="for real",
+    disturbs_cables=False,
+    must_have=("rank",),
+)
+PLAYBOOK = Way(name="playbook", labs=_ALL, does="your own commands", tested="")

@@ -1,0 +1,103 @@
+"""Carries one cable's packets between two interfaces, late or with bursts of them lost. They stay in order.
+
+Each line on stdin is JSON: for each direction, the effects by name. The answer is the packets lost each way since the
+last line. It runs as a process of its own, so that the firmware's work does not delay a packet.
+"""
+
+import collections
+import contextlib
+import json
+import random
+import select
+import socket
+import sys
+import time
+from typing import Any
+
+_EVERY_PROTOCOL, _SOL_PACKET, _VNET_HEADER = 3, 263, 15
+_PARETO_SHAPE = 3  # As netem's. Such a draw has a mean of 1.5, and a variance of 0.75.
+
+
+class Effect:
+    def __init__(self, settings: dict[str, Any]) -> None:
+        self._settings = settings
+        self._random = random.Random(settings["seed"])
+        self._is_losing = False
+        self.counts = bool(settings["counts"])
+
+    def loses(self) -> bool:
+        """Gilbert's model: a burst goes on until a draw ends it."""
+        share: float = self._settings["loss"]
+        if not 0 < share < 1:
+            return bool(share)
+        leave: float = min(1 / self._settings["burst"], (1 - share) / share)
+        self._is_losing ^= self._random.random() < (leave if self._is_losing else leave * share / (1 - share))
+        return self._is_losing
+
+    def delay_s(self) -> float:
+        if self._settings["distribution"] == "uniform":
+            spread = self._random.uniform(-1, 1)
+        elif self._settings["distribution"] == "normal":
+            spread = self._random.gauss()
+        else:
+            spread = (self._random.paretovariate(_PARETO_SHAPE) - 1.5) / 0.75**0.5
+        return float(max(0, self._settings["delay"] + self._settings["jitter"] * spread))
+
+
+class Way:
+    def __init__(self, source: socket.socket, sink: socket.socket) -> None:
+        self.source, self.sink = source, sink
+        self.effects: dict[str, Effect] = {}
+        self.queue = collections.deque[tuple[float, bytes]]()
+        self.lost = 0
+
+    def take(self) -> None:
+        with contextlib.suppress(OSError):  # There are no more, or the link is down.
+            while packet := self.source.recv(1 << 17):
+                if losers := [effect for effect in self.effects.values() if effect.loses()]:
+                    self.lost += any(effect.counts for effect in losers)
+                else:
+                    self.queue.append((time.monotonic() + sum(e.delay_s() for e in self.effects.values()), packet))
+
+    def pass_on(self) -> float:
+        """How long until there is more to do."""
+        while self.queue:
+            if (wait_s := self.queue[0][0] - time.monotonic()) > 0:
+                return wait_s
+            try:
+                self.sink.send(self.queue[0][1])
+            except BlockingIOError:
+                return 0.001
+            except OSError:
+                pass  # The link is down.
+            self.queue.popleft()
+        return 60.0
+
+
+def _open(interface: str) -> socket.socket:
+    end = socket.socket(socket.AF_PACKET, socket.SOCK_RAW | socket.SOCK_NONBLOCK, 0)
+    end.setsockopt(_SOL_PACKET, _VNET_HEADER, 1)  # It says that a packet's checksum has yet to be made.
+    end.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 8 << 20)
+    end.bind((interface, _EVERY_PROTOCOL))
+    return end
+
+
+def main(*interfaces: str) -> None:
+    one, other = map(_open, interfaces)
+    ways = [Way(one, other), Way(other, one)]
+    while True:
+        ready = select.select([sys.stdin, one, other], [], [], min(way.pass_on() for way in ways))[0]
+        for way in ways:
+            if way.source in ready:
+                way.take()
+        if sys.stdin in ready:
+            if not (line := sys.stdin.readline()):
+                return
+            for way, wanted in zip(ways, json.loads(line), strict=True):
+                way.effects = {name: way.effects.get(name) or Effect(each) for name, each in wanted.items()}
+            print(json.dumps([way.lost for way in ways]), flush=True)
+            ways[0].lost = ways[1].lost = 0
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,44 @@
+---
+# The mechanisms of the faults that spoil packets. Each playbook gives its own `settings`.
+words: "{{ (settings | combine({'direction': site.direction})).items() | map('join', '=') | list }}"
+indexes: local_port={{ site.number }},pnat=1,lp_msb=0,error_page={{ 1 if site.way == 'pter_packets' else 0 }}
+mlxreg: ["{{ site.program }}", -d, "{{ site.device }}", --reg_name, PTER, --indexes, "{{ indexes }}"]
+# In hundredths of a second. The adapter then stops by itself, whatever becomes of the host; 65535 is for ever.
+expiry: "{{ [((site.duration_s + 5) * 100) | int, 65535] | min }}"
+bit_errors: error_type_admin=2,ber_mantissa={{ site.mantissa }},ber_exp={{ site.exponent }},error_injection_time={{ expiry }}
+spoiler: "{{ site.agent + ['pter', site.parameters.rate, site.device, site.number, '--'] + mlxreg }}"
+
+ways:
+  wire:
+    mechanism: "{{ on_the_twin }} on the twin's cable"
+    emulated: true
+    inject: "{{ ['ibtwin', 'wire', 'add', site.id, site.port] + words }}"
+    revert: [ibtwin, wire, remove, "{{ site.id }}"]
+    read: [ibtwin, wire, show, "{{ site.id }}"]
+    injected: ^in place
+    reverted: ^absent$
+  netem:
+    mechanism: "{{ 'tbf' if 'rate' in settings else 'netem' }}"
+    inject: "{{ site.agent + ['netem', 'add', site.id, site.interface] + words }}"
+    revert: "{{ site.agent + ['netem', 'remove', site.id, site.interface] }}"
+    read: "{{ site.agent + ['netem', 'show', site.id, site.interface] }}"
+    injected: ^in place$
+    reverted: ^absent$
+  pter:
+    mechanism: PTER
+    holds: PTER {{ site.port }}
+    inject: "{{ mlxreg + ['--yes', '--set', bit_errors] }}"
+    revert: "{{ mlxreg + ['--yes', '--set', 'error_type_admin=0,error_injection_time=0'] }}"
+    read: "{{ mlxreg + ['--get'] }}"
+    ready: '(?s)(?=.*error_type_cap +\| 0x0*[2367]\n)(?=.*error_type_oper +\| 0x0+\n)'
+    injected: 'error_type_oper +\| 0x0*1\n'
+    reverted: 'error_type_oper +\| 0x0+\n'
+  pter_packets:
+    mechanism: PTER's packet errors
+    inject: "{{ site.agent + ['background', 'start', site.id, site.duration_s, '--'] + spoiler }}"
+    revert: >-
+      {{ site.agent + ['background', 'stop', site.id, '--'] + mlxreg + ['--yes', '--set', 'error_type_admin=0,error_count=0'] }}
+    read: "{{ site.agent + ['background', 'show', site.id] }}"
+    injected: '^running\ncounting\n\s*$'
+    reverted: ^absent
+    recheck: true

@@ -1,0 +1,17 @@
+---
+- name: Arm silent_corruption
+  hosts: "{{ ibtestbed_fault_hosts | default([]) }}"
+  gather_facts: false
+  vars:
+    flips: "{{ site.agent + ['ranks', 'flips'] }}"
+  roles:
+    - role: ibtestbed_fault
+      ibtestbed_fault_step:
+        mechanism: bit flips in the rank
+        emulated: true
+        inject: "{{ flips + ['add', site.id, site.parameters.rate, site.parameters.bits] }}"
+        revert: "{{ flips + ['remove', site.id] }}"
+        read: "{{ flips + ['show', site.id] }}"
+        ready: ^absent$
+        injected: ^in place$
+        reverted: ^(absent|gone)$

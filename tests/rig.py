@@ -1,0 +1,79 @@
+"""Fires a campaign's faults through the real playbooks and agents, with no job, so that a test can measure them."""
+
+import json
+import queue
+from contextlib import contextmanager, suppress
+
+from ibtestbed.campaign.load import load
+from ibtestbed.engine import arming, deployment
+from ibtestbed.engine.ansible import Ansible
+from ibtestbed.engine.nodes import Fleet, now
+from ibtestbed.engine.run import hosts_used
+from ibtestbed.engine.schedule import Schedule
+from ibtestbed.store.records import FaultChanged, StepFinished
+from tests.bench import eventually
+
+
+def lasting(kind, target=None, **parameters):
+    return {"kind": kind, "at": "0s", "duration": "5min"} | ({"target": target} if target else {}) | parameters
+
+
+class Rig:
+    def __init__(self, lab, scenarios, log, scope=None):
+        """`scenarios` maps each name to a fault, to a list of them, or to the whole scenario."""
+        listed = [
+            {"name": name} | (each if "faults" in each else {"faults": each if isinstance(each, list) else [each]})
+            for name, each in scenarios.items()
+        ]
+        text = json.dumps({"name": "rig", "workload": {"name": "train"}, "scenarios": listed})
+        plan = load(text.encode(), "rig.yml", lambda _: scope or lab.scope).plan
+        self.lab, self.events = lab, []
+        self._trials = {trial.scenario: trial for trial in plan.trials}
+        ansible, hosts = Ansible(lab.inventory, log), hosts_used(plan, lab)
+        deployment.deploy(ansible, hosts)
+        arming.arm(ansible, lab, plan.trials, {})
+        self._fleet = Fleet(lab, hosts, [])
+        for node in self._fleet.nodes.values():
+            node.synchronise()
+
+    def close(self):
+        self._fleet.close()
+
+    def sh(self, host, script):
+        answer = self.lab.hosts[host].shell.run(["sh", "-ec", script])
+        assert answer.code == 0, answer
+        return answer.text
+
+    def phases(self, number=0):
+        self._listen()
+        return [e.phase for e in self.events if isinstance(e, FaultChanged) and e.fault == number]
+
+    def await_phase(self, phase, number=0):
+        wrong = {"refused", "ineffective", "stuck"} - {phase}
+        eventually(lambda: {phase, *wrong} & set(self.phases(number)), 60 * self.lab.slowness)
+        assert wrong.isdisjoint(self.phases(number)), self.events
+
+    @contextmanager
+    def injected(self, name, phase="effective"):
+        """From when its first fault has reached the phase. Then all are called off, and must read back as undone."""
+        trial, self.events = self._trials[name], []
+        self._schedule = schedule = Schedule(trial, self._fleet, None, self.events.append, None)
+        try:
+            schedule.start_machinery()
+            eventually(lambda: self._listen() or schedule.is_ready())
+            for rank in range(len(trial.job.nodes)):
+                schedule.see_step(StepFinished(t=now(), rank=rank, step=1, step_time_s=0, samples=0, loss=0))
+            schedule.send_due()
+            self.await_phase(phase)
+            yield
+        finally:
+            for node in self._fleet.nodes.values():
+                node.order("stop")
+            eventually(lambda: self._listen() or not schedule.awaited_hosts, 60 * self.lab.slowness)
+        assert not schedule.may_be_injected, self.events
+        assert phase == "ineffective" or "ineffective" not in self.phases(), self.events
+
+    def _listen(self):
+        with suppress(queue.Empty):
+            while True:
+                self._schedule.take(self._fleet.inbox.get_nowait())

@@ -1,0 +1,70 @@
+"""Flips bits in the tensors that a rank sends, when told to over a socket. No checksum sees them.
+
+The socket is the abstract one that IBTESTBED_FLIPS names. A request is a JSON list on one line:
+``add NAME SHARE BITS SEED``, ``remove NAME`` or ``show NAME``. With the variable unset, nothing is ever flipped.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import socket
+import struct
+import sys
+import threading
+
+import numpy as np
+import torch
+
+BITS = {"sign": (31, 32), "exponent": (23, 31), "mantissa": (0, 23), "any": (0, 32)}  # Of a float32.
+
+
+class Flipper:
+    def __init__(self, share: float, bits: str, seed: int) -> None:
+        self.share = share
+        self.bits = BITS[bits]
+        self.random = np.random.default_rng(seed)  # Not torch's, which the training draws from.
+        self.flipped = 0
+
+    def spoil(self, tensor: torch.Tensor) -> None:
+        """Each number has the same chance of one flipped bit."""
+        words = tensor.view(-1).view(torch.int32)
+        count = int(self.random.binomial(len(words), self.share))
+        places = torch.from_numpy(self.random.choice(len(words), count, replace=False)).to(words.device)
+        masks = (1 << self.random.integers(*self.bits, size=count)).astype(np.uint32).view(np.int32)
+        words[places] ^= torch.from_numpy(masks).to(words.device)
+        self.flipped += count
+
+
+_flippers: dict[str, Flipper] = {}
+
+
+def spoil(tensor: torch.Tensor) -> None:
+    """Call it on each float32 tensor just before it is sent."""
+    for flipper in list(_flippers.values()):
+        flipper.spoil(tensor)
+
+
+def listen() -> None:
+    if name := os.environ.get("IBTESTBED_FLIPS"):
+        server = socket.socket(socket.AF_UNIX)
+        server.bind(f"\0{name}")
+        server.listen()
+        threading.Thread(target=_serve, args=(server,), daemon=True).start()
+
+
+def _serve(server: socket.socket) -> None:
+    while True:
+        with server.accept()[0] as link, contextlib.suppress(OSError, ValueError):
+            user = struct.unpack("iII", link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[1]
+            if user in (0, os.getuid()):  # Any user can connect to an abstract socket.
+                link.sendall(f"{_obey(*json.loads(link.makefile().readline()))}\n".encode())
+
+
+def _obey(verb: str, name: str, *settings: str) -> str:
+    if verb == "add":
+        _flippers[name] = Flipper(float(settings[0]), settings[1], int(settings[2]))
+    elif verb == "remove" and name in _flippers:
+        print(f"flipped {_flippers.pop(name).flipped} bits", file=sys.stderr, flush=True)
+    return "in place" if name in _flippers else "absent"
