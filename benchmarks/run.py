@@ -7,7 +7,6 @@ is called at its planned time to run the same ``ibportstate`` command.
 import json
 import os
 import subprocess
-import sys
 import tempfile
 import time
 from itertools import pairwise
@@ -16,14 +15,13 @@ from typing import Any
 
 import numpy as np
 import psutil
+import schedules
+from driver import ibtestbed, start_run, sweeping_twin, under_load
 from rich.console import Console
 from rich.table import Table
 
 from ibtestbed.engine.ansible import Ansible
-from ibtestbed.fabric.builtin import DEFAULT, TOPOLOGIES
-from ibtestbed.labs import holder
-from ibtestbed.labs.twin import lifecycle
-from ibtestbed.slot import wait_until
+from ibtestbed.labs.lab import Lab
 from ibtestbed.store.records import StepFinished, TrialEnded
 from ibtestbed.store.runfolder import RunFolder
 
@@ -34,17 +32,6 @@ SCENARIOS: dict[str, dict[str, str]] = {
     "busiest": {"kind": "link_down", "target": "busiest"},
     "loss": {"kind": "packet_loss", "target": "node1", "rate": "1%"},
 }
-
-
-def ibtestbed(*arguments: object) -> "subprocess.Popen[bytes]":
-    argv = [sys.executable, "-m", "ibtestbed", *map(str, arguments)]
-    return subprocess.Popen(argv, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-
-
-def start_run(folder: Path, steps: int, **campaign: object) -> "subprocess.Popen[bytes]":
-    file = folder.with_suffix(".yml")
-    file.write_text(json.dumps({"name": folder.name, "workload": {"steps": steps}, **campaign}))
-    return ibtestbed("run", file, "--out", folder)
 
 
 def twin_up_s() -> float:
@@ -81,12 +68,8 @@ def scenarios(faults_a_trial: int) -> list[dict[str, object]]:
 
 
 def fire_faults(folder: Path) -> list[dict[str, Any]]:
-    # OpenSM ignores a switch that sends many traps, which would leave the job stalled and the cores idle.
-    assert ibtestbed("lab", "up", "--sweep-on-change").wait() == 0
-    try:
+    with sweeping_twin():
         assert start_run(folder, 280, repeats=REPEATS, scenarios=scenarios(FAULTS_A_TRIAL)).wait() == 0
-    finally:
-        ibtestbed("lab", "down").wait()
     trials = json.loads((folder / "summary.json").read_bytes())["trials"]
     return [fault for trial in trials for fault in trial["faults"] if fault["started_s"] is not None]
 
@@ -100,7 +83,7 @@ def trial_overheads_s(folder: RunFolder) -> list[float]:
     return [end - before - stepping for (_, before), (stepping, end) in pairwise(spans)]
 
 
-def plain_playbook_s(folder: Path) -> tuple[list[float], list[float]]:
+def plain_playbook_s(lab: Lab, log: Path) -> tuple[list[float], list[float]]:
     """How late the command starts, and how late a second task has read its effect back."""
     port = "-D 0,1,1 6"
     tasks = [
@@ -109,25 +92,11 @@ def plain_playbook_s(folder: Path) -> tuple[list[float], list[float]]:
         {"command": f"ibportstate {port} on"},
     ]
     started, confirmed = [], []
-    lifecycle.up(TOPOLOGIES[DEFAULT], sweep_on_change=True)
-    load = start_run(folder, 100_000)
-    try:
-        assert wait_until(
-            lambda: any(b'"step"' in f.read_bytes() for f in folder.glob("trials/*/events.jsonl")), 180, 0.5
-        )
-        lab = lifecycle.find()
-        assert lab
-        for _ in range(PLAIN_SHOTS):
-            planned = time.time()
-            results = Ansible(lab.inventory, folder / "plain.log").play(
-                [{"hosts": "sm1", "gather_facts": False, "tasks": tasks}], {}
-            )
-            started.append(float(results[0][1]["stdout"]) - planned)
-            confirmed.append(float(results[1][1]["stdout"]) - planned)
-    finally:
-        load.terminate()
-        load.wait()
-        holder.down()
+    for _ in range(PLAIN_SHOTS):
+        planned = time.time()
+        results = Ansible(lab.inventory, log).play([{"hosts": "sm1", "gather_facts": False, "tasks": tasks}], {})
+        started.append(float(results[0][1]["stdout"]) - planned)
+        confirmed.append(float(results[1][1]["stdout"]) - planned)
     return started, confirmed
 
 
@@ -149,8 +118,12 @@ def main() -> None:
         console.print("Firing faults under the training load (about six minutes)...")
         faults = fire_faults(work / "faults")
         overhead_s = max(trial_overheads_s(RunFolder(work / "faults")))
-        console.print("Firing the plain playbook under the same load...")
-        plain_start, plain_confirm = map(p99_ms, plain_playbook_s(work / "plain"))
+        console.print("Firing faults on four nodes together, and a flap...")
+        spreads, drift_s = schedules.own(work / "schedules")
+        console.print("Doing the same by hand, under the same load...")
+        with under_load(work / "load") as lab:
+            plain_start, plain_confirm = map(p99_ms, plain_playbook_s(lab, work / "plain.log"))
+            plain_spreads, plain_drift_s = schedules.plain(lab, work / "plain.log")
 
     start = p99_ms([fault["started_s"] - fault["planned_s"] for fault in faults])
     confirm = p99_ms([fault["effective_s"] - fault["planned_s"] for fault in faults])
@@ -158,6 +131,8 @@ def main() -> None:
     for measure, own, plain, unit, limit, least_ratio in [
         ("start against planned time, p99", start, plain_start, "ms", 10, 100),
         ("planned time to confirmed effect, p99", confirm, plain_confirm, "ms", 100, 0),
+        ("spread of four nodes' starts, p99", p99_ms(spreads), p99_ms(plain_spreads), "ms", 10, 0),
+        ("drift of a flap of 100 cycles", 1000 * drift_s, 1000 * plain_drift_s, "ms", 1, 0),
         ("twin up, slowest", up_s, 0, "s", 3, 0),
         ("a trial beyond its steps, slowest", overhead_s, 0, "s", 3, 0),
         ("peak memory, workload aside", memory, 0, "MB", 500, 0),

@@ -1,0 +1,51 @@
+"""Starts the product as a user does."""
+
+import json
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from ibtestbed.fabric.builtin import DEFAULT, TOPOLOGIES
+from ibtestbed.labs import holder
+from ibtestbed.labs.lab import Lab
+from ibtestbed.labs.twin import lifecycle
+from ibtestbed.slot import wait_until
+
+
+def ibtestbed(*arguments: object) -> "subprocess.Popen[bytes]":
+    argv = [sys.executable, "-m", "ibtestbed", *map(str, arguments)]
+    return subprocess.Popen(argv, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+
+
+def start_run(folder: Path, steps: int, **campaign: object) -> "subprocess.Popen[bytes]":
+    file = folder.with_suffix(".yml")
+    file.write_text(json.dumps({"name": folder.name, "workload": {"steps": steps}, **campaign}))
+    return ibtestbed("run", file, "--out", folder)
+
+
+@contextmanager
+def sweeping_twin() -> Iterator[Lab]:
+    """OpenSM ignores a switch that sends many traps, which would leave the job stalled and the cores idle."""
+    lifecycle.up(TOPOLOGIES[DEFAULT], sweep_on_change=True)
+    try:
+        lab = lifecycle.find()
+        assert lab
+        yield lab
+    finally:
+        holder.down()
+
+
+@contextmanager
+def under_load(folder: Path) -> Iterator[Lab]:
+    """A twin with a training job that has no faults."""
+    with sweeping_twin() as lab:
+        load = start_run(folder, 100_000)
+        try:
+            files = "trials/*/events.jsonl"
+            assert wait_until(lambda: any(b'"step"' in file.read_bytes() for file in folder.glob(files)), 180, 0.5)
+            yield lab
+        finally:
+            load.terminate()
+            load.wait()
