@@ -33,6 +33,13 @@ _COPY_COUNTERS_S = 0.05
 _CHORES_S = 0.25
 
 
+def _repeat(chore: Callable[[], None]) -> None:
+    while True:
+        time.sleep(_CHORES_S)
+        with contextlib.suppress(LabError, OSError):  # Such as from a relay that was killed.
+            chore()
+
+
 class Firmware:
     def __init__(self, topology: Topology, preload: str, logs: Path, sweep_on_change: bool) -> None:
         run("mount", "-t", "tmpfs", "twin", "/run")
@@ -62,7 +69,8 @@ class Firmware:
         wanted = {master: "master"} | dict.fromkeys(standbys, "standby")
         self._await("the subnet managers did not agree on a master", lambda _: self._managers.roles() == wanted)
         control.serve(self._wire, self._links, self._managers, self._status)
-        threading.Thread(target=self._count_wire, daemon=True).start()
+        for chore in (self._wire.count, self._managers.watch):
+            threading.Thread(target=_repeat, args=(chore,), daemon=True).start()
 
     def run(self) -> None:
         next_copy = next_chores = 0.0
@@ -79,7 +87,6 @@ class Firmware:
                 self._partitions.enforce()
                 next_copy = now + _COPY_COUNTERS_S
             if now >= next_chores:
-                self._managers.watch()
                 self._simulator.free_dead_clients(lambda pid, _: not Path("/proc", pid).exists())
                 next_chores = now + _CHORES_S
 
@@ -92,12 +99,6 @@ class Firmware:
             self._shapers.follow(subnet)
             self._plane.follow(subnet)
             self._subnet = subnet
-
-    def _count_wire(self) -> None:
-        while True:
-            time.sleep(_CHORES_S)
-            with contextlib.suppress(LabError, OSError):  # A relay that was killed.
-                self._wire.count()
 
     def _status(self) -> dict[str, Any]:
         subnet = self._subnet

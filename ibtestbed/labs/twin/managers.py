@@ -1,11 +1,12 @@
 """The master and standby OpenSM."""
 
+import contextlib
 import os
 import re
 import signal
 import subprocess
+import sys
 import threading
-import time
 from pathlib import Path
 
 from ibtestbed.errors import InputError, unknown
@@ -25,8 +26,9 @@ force_link_speed_ext 0
 force_log_flush TRUE
 accum_log_file FALSE
 log_max_size 16
+console local
 """
-_TAKEOVER_LIMIT_S = 4.0
+_STUCK_LOOKS = 4
 _SILENT = "not answering"
 
 
@@ -38,7 +40,7 @@ class SubnetManagers:
         self._logs = logs
         self._processes: dict[str, subprocess.Popen[bytes]] = {}
         self._paused: set[str] = set()
-        self._last_led = time.monotonic()
+        self._waits: dict[str, int] = {}  # In how many looks in a row each had a query unanswered.
         self._guard = threading.RLock()
 
     def restore(self, name: str) -> None:
@@ -46,17 +48,23 @@ class SubnetManagers:
 
         OpenSM ignores a query that comes before it has found its own port. On hardware the query would
         time out, but ibsim has no timeouts, and the master that sent it would never finish its sweep.
+        Those of lower priority start again after it: it would ask for a handover with a trap, whose answer ibsim drops.
         """
         with self._guard:
             if self._known(name) in self._running():
                 return
             if name in self._processes:
                 self.halt(name, pause=False)
+            juniors = [each for each in self._running() if self._names.index(each) > self._names.index(name)]
+            for junior in juniors:
+                self.halt(junior, pause=False)
             others = self._running()
             self._signal(others, signal.SIGSTOP)
             self._start(name)
             wait_until(lambda: self._role(name) != _SILENT, 8)
             self._signal(others, signal.SIGCONT)
+            for junior in juniors:
+                self.restore(junior)
 
     def halt(self, name: str, pause: bool) -> None:
         """It loses its place in ibsim first, so that queries to it time out. So even a pause ends in a restart."""
@@ -72,7 +80,8 @@ class SubnetManagers:
                 self._paused.discard(name)
 
     def show(self, name: str) -> str:
-        role = self._role(self._known(name))
+        with self._guard:
+            role = self._role(self._known(name))
         return {"stopped": "gone", "paused": "stopped", _SILENT: "silent"}.get(role, f"running as {role}")
 
     def roles(self) -> dict[str, str]:
@@ -83,19 +92,27 @@ class SubnetManagers:
         self._signal([name for name in self._running() if only in (None, name)], signal.SIGHUP)
 
     def watch(self) -> None:
-        """Under ibsim a standby hangs if the master dies during a poll; a restart cures it."""
-        if not self._guard.acquire(blocking=False):
-            return
-        try:
-            running, ports = self._running(), self._simulator.subnet().ports
-            if not running or any(ports[Port(name, 1)].lid == ports[Port(name, 1)].sm_lid for name in running):
-                self._last_led = time.monotonic()
-            elif time.monotonic() - self._last_led > _TAKEOVER_LIMIT_S:
-                self.halt(running[0], pause=False)
-                self._start(running[0])
-                self._last_led = time.monotonic()
-        finally:
-            self._guard.release()
+        """Restart one that waits for an answer that will never come. Call it a few times a second.
+
+        A query from one OpenSM to another is lost if that one dies, hands over or is cut off just then.
+        """
+        with self._guard:
+            for name in self._running():
+                with contextlib.suppress(BlockingIOError, BrokenPipeError):
+                    self._look(name)
+                if self._waits[name] >= _STUCK_LOOKS:
+                    print(f"OpenSM on {name} lost a query, and is restarted", file=sys.stderr, flush=True)
+                    self.halt(name, pause=False)
+                    self.restore(name)
+
+    def _look(self, name: str) -> None:
+        """Its console's answer is read at the next look."""
+        process = self._processes[name]
+        assert process.stdin
+        assert process.stdout
+        os.write(process.stdin.fileno(), b"status\n")
+        if counts := re.findall(rb"QP0 MADs outstanding +: (\d+)", os.read(process.stdout.fileno(), 1 << 16)):
+            self._waits[name] = self._waits[name] + 1 if all(map(int, counts)) else 0
 
     def _known(self, name: str) -> str:
         if name not in self._names:
@@ -112,9 +129,10 @@ class SubnetManagers:
         (folder / "opensm.conf").write_text(_CONFIG.format(priority=15 - self._names.index(name)))
         own = {"LD_PRELOAD": self._preload, "SIM_HOST": name, "OSM_CACHE_DIR": str(folder), "OSM_TMP_DIR": str(folder)}
         argv = ["opensm", "-F", "opensm.conf", "-P", str(partitions), "-f", str(self._logs / f"opensm-{name}.log")]
-        self._processes[name] = subprocess.Popen(
-            argv, cwd=folder, env=os.environ | own, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL
-        )
+        process = subprocess.Popen(argv, cwd=folder, env=os.environ | own, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        for pipe in filter(None, (process.stdin, process.stdout)):
+            os.set_blocking(pipe.fileno(), False)
+        self._processes[name], self._waits[name] = process, 0
 
     def _signal(self, names: list[str], number: int) -> None:
         for name in names:
