@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import overhead
 import psutil
 import schedules
 from driver import ibtestbed, start_run, sweeping_twin, under_load
@@ -53,7 +54,7 @@ def peak_megabytes(run: "subprocess.Popen[bytes]") -> float:
         total = 0
         for process in [controller, *controller.children(recursive=True)]:
             try:
-                if not any(word.endswith("forkserver.py") for word in process.cmdline()):
+                if not any(word.endswith("workloads.pyz") for word in process.cmdline()):
                     total += process.memory_full_info().pss
             except psutil.Error:
                 continue
@@ -124,6 +125,8 @@ def main() -> None:
         with under_load(work / "load") as lab:
             plain_start, plain_confirm = map(p99_ms, plain_playbook_s(lab, work / "plain.log"))
             plain_spreads, plain_drift_s = schedules.plain(lab, work / "plain.log")
+        console.print("Training with the testbed, and under plain torchrun...")
+        step_s, plain_step_s = overhead.measure(work / "overhead")
 
     start = p99_ms([fault["started_s"] - fault["planned_s"] for fault in faults])
     confirm = p99_ms([fault["effective_s"] - fault["planned_s"] for fault in faults])
@@ -141,6 +144,9 @@ def main() -> None:
         target = f"{limit} {unit}" + (f", {least_ratio}x" if least_ratio else "")
         met = own <= limit and plain >= least_ratio * own
         table.add_row(measure, f"{own:.3g} {unit}", *peer, target, "yes" if met else "NO")
+    ratio = step_s / plain_step_s
+    steps = (f"{1000 * each:.2f} ms" for each in (step_s, plain_step_s))
+    table.add_row("a training step", *steps, f"{ratio - 1:+.1%}", "under +2%", "yes" if ratio < 1.02 else "NO")
     console.print(table)
     console.print(f"{len(faults)} faults, {PLAIN_SHOTS} plain playbooks, {os.cpu_count()} cores.")
 

@@ -5,12 +5,14 @@ name: my-study
 topology: leaf-spine
 
 workload:
-  name: train  # DistributedDataParallel on the UCI digits
+  name: train  # or infer, collective, or command for a program of your own
+  model: mlp  # or cnn, on the UCI digits; or gpt, on text
+  parallelism: ddp  # or fsdp, pipeline, tensor
   nodes: [node1, node2, node3, node4]  # one rank on each
   steps: 600  # enough to outlast the faults
 
 transport:
-  path: ip  # TCP over IPoIB
+  path: ip  # TCP over IPoIB; on hosts with GPUs, verbs is NCCL over InfiniBand
   timeout: 30s  # the job gives up on a collective after this long
 
 repeats: 1  # each repeat has the next seed, and its own baseline

@@ -4,13 +4,15 @@ import re
 from decimal import Decimal
 from typing import Annotated
 
-from pydantic import BeforeValidator, PlainSerializer
+from pydantic import AfterValidator, BeforeValidator, PlainSerializer
 
 from ibtestbed.errors import unknown
 
 _QUANTITY = re.compile(r"\s*([-+]?(?:\d{1,30}\.?\d{0,30}|\.\d{1,30})(?:[eE][-+]?\d{1,2})?)\s*([^\W\d]*(?:/s)?|%)\s*")
 _SECONDS = {"us": "1e-6", "ms": "1e-3", "s": "1", "min": "60", "h": "3600"}
 _BITS = {f"{prefix}b/s": 1000**power for power, prefix in enumerate(["", "k", "M", "G"])}
+_BYTES = {"B": 1, "kB": 10**3, "MB": 10**6, "GB": 10**9, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30}
+_MOST_BYTES = 8 * 2**30
 LONGEST_S = 7 * 24 * 3600
 
 
@@ -86,6 +88,36 @@ def parse_bandwidth(value: object) -> float:
     return float(number * _BITS[plain])
 
 
+def parse_bytes(value: object) -> int:
+    """A lone K, M or G is what it is to nccl-tests.
+
+    >>> parse_bytes("64KiB"), parse_bytes("1M"), parse_bytes("1 MB")
+    (65536, 1048576, 1000000)
+    """
+    number, unit = split(value, "64KiB or 1MB")
+    unit = {"": "B", "K": "KiB", "M": "MiB", "G": "GiB", "KB": "kB"}.get(unit, unit)
+    if unit not in _BYTES:
+        raise ValueError(f"in '{value}': {unknown('unit', unit, _BYTES)}")
+    if number * _BYTES[unit] > _MOST_BYTES:
+        raise ValueError(f"'{value}' is too large; the most is {show_bytes(_MOST_BYTES)}")
+    return int(number * _BYTES[unit])
+
+
+def parse_per_second(value: object) -> float:
+    number, unit = split(value, "50/s")
+    if unit not in ("", "/s"):
+        raise ValueError(f"in '{value}': {unknown('unit', unit, ['/s'])}")
+    if not number:
+        raise ValueError("a rate must be more than 0")
+    return float(number)
+
+
+def _at_least_a_second(seconds: float) -> float:
+    if seconds < 1:
+        raise ValueError(f"'{seconds:g}s' is too short for a job to start; the least is 1s")
+    return seconds
+
+
 def exact(value: float, unit: str, scale: int = 1) -> str:
     """Text that parses back to the same value."""
     return f"{(Decimal(repr(value)) * scale).normalize():f}{unit}"
@@ -108,10 +140,18 @@ def show_bandwidth(value: float) -> str:
     return exact(value, "%", 100) if value <= 1 else f"{value / _BITS[unit]:g}{unit}"
 
 
+def show_bytes(value: int) -> str:
+    unit = next(unit for unit, scale in reversed(_BYTES.items()) if value % scale == 0)
+    return f"{value // _BYTES[unit]}{unit}"
+
+
 def show_rate(value: float | None) -> str:
-    return "n/a" if value is None else f"{value:,.0f}/s"
+    return "n/a" if value is None else f"{value:,.0f}/s" if value >= 100 else f"{value:.3g}/s"
 
 
 Seconds = Annotated[float, BeforeValidator(parse_seconds), PlainSerializer(lambda value: exact(value, "s"))]
+Limit = Annotated[Seconds, AfterValidator(_at_least_a_second)]
+Bytes = Annotated[int, BeforeValidator(parse_bytes), PlainSerializer(show_bytes)]
+PerSecond = Annotated[float, BeforeValidator(parse_per_second), PlainSerializer(lambda value: exact(value, "/s"))]
 Share = Annotated[float, BeforeValidator(parse_share), PlainSerializer(lambda value: exact(value, "%", 100))]
 Bandwidth = Annotated[float, BeforeValidator(parse_bandwidth), PlainSerializer(show_bandwidth)]

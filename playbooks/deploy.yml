@@ -4,5 +4,3 @@
   gather_facts: false
   roles:
     - ibtestbed_agent
-    - role: ibtestbed_workload
-      when: inventory_hostname in groups.compute

@@ -79,7 +79,7 @@ class Bench:
     def write_campaign(self, scenarios, steps=100, workload=(), **campaign):
         """`scenarios` maps each name to its faults, or to the whole scenario."""
         listed = [{"name": name} | (s if isinstance(s, dict) else {"faults": s}) for name, s in scenarios.items()]
-        workload = {"steps": steps, **dict(workload)}
+        workload = ({"steps": steps} if steps else {}) | dict(workload)
         return self.write("campaign.yml", {"name": "test", "workload": workload, "scenarios": listed, **campaign})
 
     def start_run(self, scenarios, options=(), **campaign):

@@ -62,7 +62,9 @@ def host(name, adapters, subnets, version="44.0", sudo=TOOLS, ssh="192.0.2.1 9 1
         for n, guid in enumerate(adapters.values())
         if (own := {"local": f"10.0.0.{guid}", "scope": "global"})
     ]
-    sections = dict.fromkeys(["umad", "missing", "way_back", "pci", "units", "programs", "way_out"], "")
+    sections = dict.fromkeys(
+        ["umad", "missing", "way_back", "pci", "units", "programs", "way_out", "gpus", "job_python"], ""
+    )
     sections |= {"uid": "1000", "user": "student", "sudo": "\n".join(sudo), "ssh": ssh}
     sections |= {"ibstat": ibstat(adapters), "interfaces": json.dumps(links)}
     return Survey(Member(name, {"compute": 0}, Answering(subnets, version), None, Settings(**settings), ()), sections)

@@ -28,8 +28,9 @@ def record(trial, step_times, faults=(), died_at=None, ending="finished", sha="a
         now += step_time
         for rank in range(4):
             early = 0.001 * rank  # Rank 0 is the slowest.
-            values = {"step": step, "step_time_s": step_time, "samples": 25, "loss": loss, "accuracy": 0.9}
+            values = {"step": step, "step_time_s": step_time, "samples": 25, "loss": loss}
             events.append(records.StepFinished(t=now - early, rank=rank, **values))
+    events.append(records.Evaluated(t=now, rank=0, step=step, accuracy=0.9))
     for number, phases in enumerate(faults):
         cables = trial.faults[number].variants[0].cables
         planned = ORIGIN + trial.faults[number].at_s

@@ -40,10 +40,16 @@ class Flipper:
 _flippers: dict[str, Flipper] = {}
 
 
-def spoil(tensor: torch.Tensor) -> None:
-    """Call it on each float32 tensor just before it is sent."""
+def spoil(tensor: torch.Tensor) -> torch.Tensor:
+    """In place. Call it on each float32 tensor just before it is sent."""
     for flipper in list(_flippers.values()):
-        flipper.spoil(tensor)
+        flipper.spoil(tensor.detach())
+    return tensor
+
+
+def spoilt(tensor: torch.Tensor) -> torch.Tensor:
+    """For a tensor that the sender still needs as it is."""
+    return spoil(tensor.clone(memory_format=torch.contiguous_format)) if _flippers else tensor
 
 
 def listen() -> None:

@@ -1,19 +1,20 @@
 """Imports PyTorch once, then forks a rank for each request. A trial then starts in a fraction of a second.
 
 Its stdin is a listening Unix socket. A request is one byte that carries four descriptors (stdout, stderr, and
-the network and UTS namespaces to join), then a line of JSON with ``argv`` and ``env``. The answer is a line with
-the rank's process id, and later its exit code. A rank is killed when its connection closes, and the server ends
-when the last idle one does.
+the network and UTS namespaces to join), then a line of JSON with ``argv``, ``env``, ``folder`` and ``module``: the
+workload to run, or null to execute ``argv``. The answer is a line with the rank's process id, and later its exit code.
+A rank is killed, with all that it started, when its connection closes. The server ends when the last idle one does.
 """
 
 from __future__ import annotations
 
 import contextlib
 import ctypes
+import faulthandler
 import importlib
 import json
 import os
-import runpy
+import resource
 import select
 import signal
 import socket
@@ -21,15 +22,26 @@ import sys
 import threading
 import traceback
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 # DistributedDataParallel imports torch._dynamo on first use, which takes longer than torch itself.
-PRELOAD = ["torch", "torch._dynamo", "torch.distributed", "sklearn.datasets", "sklearn.model_selection"]
-PR_SET_PDEATHSIG = 1
+PRELOAD = ["torch", "torch._dynamo", "train", "collective", "infer"]
+PR_SET_PDEATHSIG, PR_SET_CHILD_SUBREAPER = 1, 36
 LIBC = ctypes.CDLL(None, use_errno=True)
 
 
-def become_rank(argv: list[str], env: dict[str, str], handles: list[int], yielding: bool) -> NoReturn:
+def execute(argv: list[str]) -> NoReturn:
+    """The job's Python comes first on the PATH, so that `python` and `torchrun` are its own."""
+    os.environ["PATH"] = f"{Path(sys.executable).parent}:{os.environ.get('PATH', os.defpath)}"
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    argv = [sys.executable, *argv] if argv[0].endswith(".py") else argv
+    try:
+        os.execvp(argv[0], argv)
+    except OSError as error:
+        sys.exit(f"error: cannot run {argv[0]}: {error.strerror}")
+
+
+def become_rank(request: dict[str, Any], handles: list[int], yielding: bool) -> NoReturn:
     code = 1
     try:
         LIBC.prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
@@ -41,11 +53,19 @@ def become_rank(argv: list[str], env: dict[str, str], handles: list[int], yieldi
                 raise OSError(ctypes.get_errno(), f"cannot join the node's {kind} namespace")
         if yielding:
             os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))
-        os.environ.update(env)
-        sys.argv = argv
-        runpy.run_path(argv[0], run_name="__main__")
+        # A job that hangs is aborted for its stacks, and not for a core file.
+        resource.setrlimit(resource.RLIMIT_CORE, (0, resource.getrlimit(resource.RLIMIT_CORE)[1]))
+        faulthandler.enable()
+        os.environ.update(request["env"])
+        os.chdir(request["folder"] or "/")
+        if not request["module"]:
+            execute(request["argv"])
+        sys.argv = [request["module"], *request["argv"]]
+        importlib.import_module(request["module"]).main()
         code = 0
     except SystemExit as stop:
+        if isinstance(stop.code, str):
+            print(stop.code, file=sys.stderr)
         code = stop.code if isinstance(stop.code, int) else int(stop.code is not None)
     except BaseException:
         traceback.print_exc()
@@ -55,13 +75,23 @@ def become_rank(argv: list[str], env: dict[str, str], handles: list[int], yieldi
         os._exit(code)
 
 
+def children() -> list[int]:
+    found = []
+    for pid in filter(str.isdigit, os.listdir("/proc")):  # noqa: PTH208
+        with contextlib.suppress(OSError):
+            if int(Path("/proc", pid, "stat").read_bytes().rpartition(b")")[2].split()[1]) == os.getpid():
+                found.append(int(pid))
+    return found
+
+
 def supervise(link: socket.socket, handles: list[int], yielding: bool) -> None:
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     request = json.loads(link.makefile("rb").readline())
+    LIBC.prctl(PR_SET_CHILD_SUBREAPER, 1)
     rank = os.fork()
     if rank == 0:
         link.close()
-        become_rank(request["argv"], request["env"], handles, yielding)
+        become_rank(request, handles, yielding)
     for handle in handles:
         os.close(handle)
     link.sendall(b"%d\n" % rank)
@@ -72,11 +102,15 @@ def supervise(link: socket.socket, handles: list[int], yielding: bool) -> None:
         os.kill(rank, signal.SIGKILL)
 
     threading.Thread(target=kill_on_close, daemon=True).start()
-    # Left unreaped, the rank keeps its id from being reused while its group is killed.
+    # Left unreaped, the rank keeps its id from being reused.
     ending = os.waitid(os.P_PID, rank, os.WEXITED | os.WNOWAIT)
     assert ending
-    with contextlib.suppress(ProcessLookupError):
-        os.killpg(rank, signal.SIGKILL)
+    # torchrun starts its workers in sessions of their own. Orphans come to this process, a generation at a time.
+    while orphans := [pid for pid in children() if pid != rank]:
+        for pid in orphans:
+            os.kill(pid, signal.SIGKILL)
+        for pid in orphans:
+            os.waitpid(pid, 0)
     link.sendall(b"%d" % (ending.si_status if ending.si_code == os.CLD_EXITED else -ending.si_status))
 
 
@@ -84,8 +118,9 @@ def main() -> None:
     yielding = "--yield" in sys.argv
     listener = socket.socket(fileno=os.dup(0))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    os.environ.setdefault("OMP_NUM_THREADS", "1")  # As torchrun does.
-    for module in PRELOAD:
+    if yielding:  # The nodes share their cores.
+        os.environ.setdefault("OMP_NUM_THREADS", "1")
+    for module in PRELOAD if "--preload" in sys.argv else ():
         importlib.import_module(module)
     if yielding:
         with contextlib.suppress(OSError):

@@ -1,109 +1,100 @@
-"""Trains a small classifier on the UCI digits with DistributedDataParallel, and prints its metrics as JSON lines.
+"""Trains a model over several ranks, and prints its metrics as JSON lines.
 
-    torchrun --standalone --nproc-per-node 2 train.py --steps 100
-
-The data is "Optical Recognition of Handwritten Digits" (E. Alpaydin and C. Kaynak), as scikit-learn ships it.
+torchrun --standalone --nproc-per-node 2 train.py --model gpt --parallelism fsdp --steps 100
 """
 
+from __future__ import annotations
+
 import argparse
+import copy
 import hashlib
-import json
-import os
-import sys
 import time
-from datetime import timedelta
-from typing import cast
+from pathlib import Path
 
-import flips
+import examples
+import networks
 import torch
-import torch.distributed as dist
-from sklearn.datasets import load_digits
-from sklearn.model_selection import train_test_split
+from checkpoints import Checkpoints
+from job import Job, parser
+from parallelisms import PARALLELISMS
+from reporter import report
 from torch import Tensor, nn
-from torch.distributed import GradBucket  # type: ignore[attr-defined]
 
-EVALUATE_EVERY = 50
-
-
-def report(**values: object) -> None:
-    sys.stdout.write(json.dumps(values) + "\n")  # One write, so that ranks that share a terminal do not mix.
-    sys.stdout.flush()
+BATCH_SIZES = {"mlp": 32, "cnn": 32, "gpt": 4}
 
 
-def load_data() -> list[Tensor]:
-    """Training images, held-out images, and their labels. The split is the same for every seed."""
-    images, labels = load_digits(return_X_y=True)
-    parts = train_test_split((images / 16).astype("float32"), labels, test_size=0.2, stratify=labels, random_state=0)
-    return [torch.from_numpy(part) for part in parts]
-
-
-@torch.no_grad()
-def accuracy(model: nn.Module, images: Tensor, labels: Tensor) -> float:
-    return int((model(images).argmax(dim=1) == labels).sum()) / len(labels)
+def read_options(arguments: list[str] | None = None) -> argparse.Namespace:
+    options = parser(__doc__)
+    options.add_argument("--model", choices=networks.WIDTHS, default="mlp")
+    options.add_argument("--parallelism", choices=PARALLELISMS, default="ddp")
+    networks.add_options(options)
+    options.add_argument("--steps", type=int, default=600)
+    options.add_argument("--batch-size", type=int, help="for each rank")
+    options.add_argument("--learning-rate", type=float)
+    options.add_argument("--evaluate-every", type=int, default=50, metavar="STEPS")
+    options.add_argument("--checkpoints", type=Path, metavar="FOLDER", help="save here, and resume from here")
+    options.add_argument("--checkpoint-every", type=int, default=100, metavar="STEPS")
+    return options.parse_args(arguments)
 
 
 @torch.no_grad()
-def describe_weights(model: nn.Module) -> dict[str, object]:
+def evaluate(model: nn.Module, data: examples.Examples, device: torch.device) -> dict[str, float]:
+    scores, labels = model(data.held_out_inputs.to(device)), data.held_out_labels.to(device)
+    right = int((scores.argmax(dim=-1) == labels).sum())
+    return {"accuracy": right / labels.numel(), "held_out_loss": networks.loss(scores, labels).item()}
+
+
+def describe(weights: dict[str, Tensor]) -> dict[str, object]:
     """A hash, and 16 fixed random projections, from which the distance between two models can be estimated."""
-    weights = nn.utils.parameters_to_vector(model.parameters())
-    directions = torch.randn(16, len(weights), generator=torch.Generator().manual_seed(0))
-    return {
-        "weights_sha256": hashlib.sha256(weights.numpy().tobytes()).hexdigest(),
-        "weights_sketch": (directions @ weights).tolist(),
-    }
-
-
-def average_gradients(group: dist.ProcessGroup, bucket: GradBucket) -> torch.futures.Future[Tensor]:
-    """What DistributedDataParallel does by itself, with a place for silent corruption on the way out."""
-    gradients = bucket.buffer().div_(group.size())
-    flips.spoil(gradients)
-    summed = dist.all_reduce(gradients, group=group, async_op=True).get_future()
-    return cast("torch.futures.Future[Tensor]", summed.then(lambda done: done.value()[0]))
+    flat = torch.cat([weight.flatten().cpu() for weight in weights.values()])
+    directions = torch.Generator().manual_seed(0)
+    sketch = [float(torch.randn(len(flat), generator=directions) @ flat) for _ in range(16)]
+    return {"weights_sha256": hashlib.sha256(flat.numpy().tobytes()).hexdigest(), "weights_sketch": sketch}
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=600)
-    parser.add_argument("--batch-size", type=int, default=32, help="for each rank")
-    parser.add_argument("--learning-rate", type=float, default=0.1)
-    parser.add_argument("--seed", type=int, default=1)
-    parser.add_argument("--timeout", type=float, default=30, help="seconds to wait for a collective")
-    options = parser.parse_args()
-
-    torch.set_num_threads(1)
-    images, held_out_images, labels, held_out_labels = load_data()
-    # Starting may take longer than the timeout that is under study, so only the training has that one.
-    dist.init_process_group("gloo", timeout=timedelta(seconds=max(options.timeout, 60)))
-    dist.barrier()
-    group = dist.new_group(timeout=timedelta(seconds=options.timeout))
-    rank, ranks = dist.get_rank(), dist.get_world_size()
-    report(backend=dist.get_backend(), interface=os.environ.get("GLOO_SOCKET_IFNAME", ""))
-
-    torch.manual_seed(options.seed)
-    model = nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 128), nn.ReLU(), nn.Linear(128, 10))
-    parallel = nn.parallel.DistributedDataParallel(model, process_group=group)
-    parallel.register_comm_hook(group, average_gradients)
-    flips.listen()
-    optimizer = torch.optim.SGD(parallel.parameters(), lr=options.learning_rate, momentum=0.9)
+    options = read_options()
+    data = examples.load(options.model, options.data)
+    job = Job(options.timeout)
+    stages, shards = (job.ranks if options.parallelism == name else 1 for name in ("pipeline", "tensor"))
+    whole = networks.build(options, data, stages, shards).to(job.device)
+    spread = PARALLELISMS[options.parallelism](copy.deepcopy(whole), job)
+    optimizer = networks.optimizer(options.model, spread.part, options.learning_rate)
+    batch_size = options.batch_size or BATCH_SIZES[options.model]
     order = torch.Generator().manual_seed(options.seed)
 
-    for step in range(1, options.steps + 1):
-        began = time.perf_counter()
-        # Every rank draws the same global batch, and takes its own share of it.
-        batch = torch.randint(len(labels), (ranks, options.batch_size), generator=order)[rank]
+    def learn(order: torch.Generator) -> float | None:
         optimizer.zero_grad()
-        loss = nn.functional.cross_entropy(parallel(images[batch]), labels[batch])
-        loss.backward()  # type: ignore[no-untyped-call]
-        optimizer.step()
-        metrics = {"step_time_s": time.perf_counter() - began, "loss": loss.item(), "samples": len(batch)}
-        if step % EVALUATE_EVERY == 0 or step == options.steps:
-            metrics["accuracy"] = accuracy(model, held_out_images, held_out_labels)
-        report(step=step, **metrics)
+        inputs, labels = data.draw(job.ranks * batch_size, order)
+        return spread.learn(inputs.to(job.device), labels.to(job.device))
 
-    report(**describe_weights(model))
-    # A rank that left early would reset connections that still hold data for the others.
-    dist.barrier(group)
-    dist.destroy_process_group()
+    # DDP sums in another order in its first pass than in the rest. With that pass spent, a resumed run is exact.
+    learn(torch.Generator())
+    done, checkpoints = 0, None
+    if options.checkpoints:
+        names = ["model", "parallelism", "width", "depth", "data", "batch_size", "learning_rate", "seed"]
+        recipe = ", ".join([f"{job.ranks} ranks", *(f"{name} {getattr(options, name)}" for name in names)])
+        checkpoints = Checkpoints(options.checkpoints, recipe, spread, optimizer, order)
+        done = checkpoints.restore()
+
+    job.begin()
+    for step in range(done + 1, options.steps + 1):
+        began, began_computing = time.perf_counter(), time.thread_time()
+        loss = learn(order)
+        optimizer.step()
+        job.synchronise()
+        # A thread that waits for a GPU spins, so there its processor time says nothing.
+        compute_s = time.thread_time() - began_computing if job.device.type == "cpu" else None
+        report(step=step, step_time_s=time.perf_counter() - began, compute_s=compute_s, loss=loss, samples=batch_size)
+        if step % options.evaluate_every == 0 or step == options.steps:
+            whole.load_state_dict(spread.weights())
+            if job.rank == 0:
+                report(**evaluate(whole, data, job.device))
+        if checkpoints and step % options.checkpoint_every == 0:
+            checkpoints.save(step)
+
+    report(**describe(spread.weights()))
+    job.leave()
 
 
 if __name__ == "__main__":

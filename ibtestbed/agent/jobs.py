@@ -7,16 +7,20 @@ import json
 import os
 import pwd
 import secrets
+import signal
 import socket
 import subprocess
 import threading
 from pathlib import Path
 from typing import Any
 
-from .folder import Session, locked
+from . import flows, processes
+from .folder import Session, locked, wait_for
 from .tools import ranks
 
 _LONGEST_LINE = 1 << 16
+_FIRST_LOOK_S = 0.4
+_ENOUGH_BYTES = 32_000
 
 
 class ForkServer:
@@ -24,8 +28,7 @@ class ForkServer:
 
     def __init__(self, session: Session, order: dict[str, Any]) -> None:
         self._path = order["socket"]
-        program = session.folder.root / "workloads" / "forkserver.py"
-        self._argv = [order["python"], str(program), *(["--yield"] * order["yielding"])]
+        self._argv = [order["python"], str(session.folder.root / "workloads.pyz"), *order["options"]]
         self._identity: dict[str, Any] = {}
         self.env = dict(os.environ)
         if order["user"]:  # The agent is root by sudo, and the job must not be.
@@ -65,10 +68,12 @@ class Rank:
         self._tags = {"trial": order["trial"], "rank": order["rank"]}
         server.hold()
         self._link = server.connect()
-        program = session.folder.root / "workloads" / order["program"]
+        self._pid = 0
+        self._ended = threading.Event()
+        self._rendezvous: int = order["rendezvous_port"]
         self._flips = f"ibtestbed-flips-{secrets.token_hex(8)}"
         env = {**server.env, **order["env"], "IBTESTBED_FLIPS": self._flips}
-        request = json.dumps({"argv": [str(program), *order["arguments"]], "env": env})
+        request = json.dumps({key: order[key] for key in ("module", "argv", "folder")} | {"env": env})
         out, out_end = os.pipe()
         errors, errors_end = os.pipe()
         handles = [
@@ -81,12 +86,39 @@ class Rank:
         for handle in handles:
             os.close(handle)
         self._readers = [threading.Thread(target=self._spool, args=(pipe,), daemon=True) for pipe in (out, errors)]
-        for thread in [*self._readers, threading.Thread(target=self._await_exit, daemon=True)]:
+        others = [threading.Thread(target=work, daemon=True) for work in (self._await_exit, self._watch_flows)]
+        for thread in [*self._readers, *others]:
             thread.start()
 
     def stop(self) -> None:
         with contextlib.suppress(OSError):
             self._link.shutdown(socket.SHUT_WR)
+
+    def freeze(self) -> None:
+        """Before any rank is aborted, so that the others' stacks are of the hang and not of its end."""
+        processes.signal_all(self._family(), signal.SIGSTOP)
+        self._session.emit("frozen", **self._tags)
+
+    def abort(self) -> None:
+        """Python prints its threads' stacks as it dies. Children go first, one at a time, so that these do not mix."""
+        for pid in reversed(self._family()):
+            self._session.emit("output", text=f"{processes.describe(pid)}\n", **self._tags)
+            processes.signal_all([pid], signal.SIGABRT)
+            processes.signal_all([pid], signal.SIGCONT)
+            wait_for(lambda: not processes.is_alive(pid), 2.0)  # noqa: B023
+            self._ended.wait(0.1)  # For its last lines to be spooled.
+
+    def _family(self) -> list[int]:
+        return processes.family(self._pid) if self._pid and not self._ended.is_set() else []
+
+    def _watch_flows(self) -> None:
+        """Until they have carried enough to show which network the job uses."""
+        pause_s = _FIRST_LOOK_S
+        seen: list[dict[str, Any]] = []
+        while sum(flow["bytes"] for flow in seen) < _ENOUGH_BYTES and not self._ended.wait(pause_s):
+            pause_s *= 1.05
+            if (found := flows.between_hosts(self._family(), self._rendezvous)) and found != seen:
+                self._session.emit("flows", flows=(seen := found), **self._tags)
 
     def _spool(self, pipe: int) -> None:
         with os.fdopen(pipe, encoding="utf-8", errors="replace") as lines:
@@ -96,8 +128,10 @@ class Rank:
     def _await_exit(self) -> None:
         code = None  # The server itself went away.
         with self._link, self._link.makefile("rb") as answers, contextlib.suppress(OSError, ValueError):
-            ranks.enrol(self._session.folder, int(answers.readline()), self._flips)
+            self._pid = int(answers.readline())
+            ranks.enrol(self._session.folder, self._pid, self._flips)
             code = int(answers.readline())
+        self._ended.set()
         for reader in self._readers:
             reader.join(2)
         self._session.emit("exit", code=code, **self._tags)

@@ -12,7 +12,7 @@ from .folder import Folder, Session
 from .steps import StepError
 
 # A fault's commands may call these. Each is started for one injection, so nothing else is imported for it.
-_TOOLS = ("background", "flood", "netem", "partitions", "pter", "ranks", "retrain")
+_TOOLS = ("flood", "netem", "partitions", "pter", "ranks", "retrain")
 
 
 def main() -> None:

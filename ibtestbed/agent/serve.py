@@ -77,6 +77,12 @@ class Agent:
         elif order["do"] == "fire":
             cancelled = self._faults[order["fault"]] = threading.Event()
             threading.Thread(target=Injection(self._session, order, cancelled).fire).start()
+        elif order["do"] == "freeze":
+            for rank in self._ranks:
+                rank.freeze()
+        elif order["do"] == "abort":
+            for rank in self._ranks:
+                threading.Thread(target=rank.abort, daemon=True).start()
         elif order["do"] == "stop":
             self._stop()
 

@@ -8,10 +8,13 @@ from ibtestbed.analysis import progress
 from ibtestbed.analysis.expectations import check
 from ibtestbed.analysis.exposure import is_exposed
 from ibtestbed.analysis.integrity import integrity
+from ibtestbed.analysis.requests import ranked
 from ibtestbed.analysis.summary import FaultSummary, Latency, Recovery, Summary, TrialSummary
 from ibtestbed.analysis.timeline import FaultHistory, Timeline
 from ibtestbed.fabric.topology import Topology
 from ibtestbed.store.records import RunInfo
+
+_TARGET_SHARE = 0.95  # Of the baseline's final accuracy.
 
 
 def summarise(info: RunInfo, timelines: list[Timeline]) -> Summary:
@@ -44,23 +47,25 @@ def _unrepeatable(timelines: list[Timeline], baselines: list[Timeline]) -> list[
     def recipe(timeline: Timeline) -> object:
         return replace(timeline.trial.job, timeout_s=0, hang_limit_s=0), timeline.trial.workload_seed
 
-    hashes: dict[object, set[str]] = {}
+    firsts: dict[object, Timeline] = {}
     for baseline in baselines:
-        hashes.setdefault(recipe(baseline), set()).update(each.weights_sha256 for each in baseline.weights)
-    return [each.trial.id for each in timelines if len(hashes.get(recipe(each), ())) > 1]
+        firsts.setdefault(recipe(baseline), baseline)
+    unlike = {recipe(each) for each in baselines if integrity(each, firsts[recipe(each)]) != "identical"}
+    return [each.trial.id for each in timelines if recipe(each) in unlike]
 
 
 def summarise_trial(timeline: Timeline, baseline: Timeline | None, topology: Topology) -> TrialSummary:
     trial, own = timeline.trial, timeline.progress
-    reference = baseline.progress if baseline else None
+    reference = baseline.progress if baseline and baseline.progress.is_known else None
+    is_known = own.is_known and (baseline is None or baseline.progress.is_known)
     recoveries = [_recovery(timeline, fault, reference) for fault in timeline.faults]
     faults = [
         _summarise_fault(fault, recovery, is_exposed(timeline, topology, fault))
         for fault, recovery in zip(timeline.faults, recoveries, strict=True)
     ]
-    times = own.step_times_s
-    invalid_reason = _invalid_reason(timeline)
-    connection = timeline.connection.model_dump(include={"backend", "interface"}) if timeline.connection else {}
+    invalid_reason, failure, requests = _invalid_reason(timeline), timeline.failure, timeline.requests
+    target = trial.job.settings.get("target_accuracy") or _default_target(baseline)
+    availability = progress.availability(own, reference) if reference and is_known else None
     return TrialSummary(
         id=trial.id,
         scenario=trial.scenario,
@@ -70,7 +75,8 @@ def summarise_trial(timeline: Timeline, baseline: Timeline | None, topology: Top
         attempt=timeline.attempt,
         baseline_id=trial.baseline_id,
         relayed=[str(cable) for each in trial.machinery for cable in sorted(each.cables)],
-        transport={"path": trial.job.path, "timeout_s": trial.job.timeout_s, **connection},
+        workload={"name": trial.job.workload, "nodes": list(trial.job.nodes), **trial.job.settings},
+        transport=timeline.transport,
         workload_seed=trial.workload_seed,
         fault_seed=trial.fault_seed,
         cpu_pressure=timeline.ended.cpu_pressure if timeline.ended else None,
@@ -78,18 +84,50 @@ def summarise_trial(timeline: Timeline, baseline: Timeline | None, topology: Top
         invalid_reason=invalid_reason,
         exposed=any(fault.exposed for fault in faults),
         outcome=timeline.outcome,
-        integrity=integrity(timeline.weights, baseline.weights if baseline else [], len(trial.job.nodes)),
-        accuracy=timeline.accuracy,
+        cause=failure.cause if failure else None,
+        cause_rank=failure.rank if failure else None,
+        cause_text=failure.text if failure else None,
+        stacks=timeline.stacks,
+        integrity=integrity(timeline, baseline),
+        accuracy=_accuracy(timeline),
+        held_out_loss=timeline.steps.held_out_losses(0).final if own.completed else None,
+        target_accuracy=target,
+        time_to_accuracy_s=timeline.steps.accuracies(timeline.origin).first_reaching_s(target) if target else None,
         weights_sha256=timeline.weights[0].weights_sha256 if own.completed and timeline.weights else None,
-        latency_s=Latency(*(np.percentile(times, [50, 99, 100]).tolist() if len(times) else [None] * 3)),
-        throughput_per_s=progress.throughput_per_s(own, reference),
-        availability=progress.availability(own, reference) if reference else None,
-        stall_s=progress.stall_s(own, reference),
-        steps=len(times) + 1 if len(times) else 0,
+        latency_s=_latency(timeline),
+        throughput_per_s=progress.throughput_per_s(own, reference) if is_known else None,
+        availability=float(requests.is_timely.mean()) if requests else availability,
+        stall_s=progress.stall_s(own, reference) if is_known else None,
+        steps=len(requests.answers) if requests else int(timeline.steps.numbers.max(initial=0)),
         duration_s=own.end_s,
+        ranks=timeline.steps.rank_times(),
+        requests=requests.summary() if requests else None,
+        collectives=timeline.steps.collectives(),
         faults=faults,
         **asdict(_worst(recoveries, own.completed)),
     )
+
+
+def _accuracy(timeline: Timeline) -> float | None:
+    if timeline.requests:
+        return timeline.requests.accuracy
+    if not timeline.progress.completed:
+        return None
+    final = timeline.steps.accuracies(0).final
+    return timeline.steps.share_right() if final is None else final
+
+
+def _default_target(baseline: Timeline | None) -> float | None:
+    final = baseline.steps.accuracies(0).final if baseline else None
+    return final and _TARGET_SHARE * final
+
+
+def _latency(timeline: Timeline) -> Latency:
+    if timeline.requests:
+        return ranked(timeline.requests.latency_s)
+    if not len(gaps_s := timeline.progress.step_times_s):
+        return Latency(None, None, None)
+    return Latency(*np.percentile(gaps_s / timeline.steps.strides, [50, 99, 100]).tolist())
 
 
 def _invalid_reason(timeline: Timeline) -> str | None:
@@ -97,11 +135,13 @@ def _invalid_reason(timeline: Timeline) -> str | None:
         return "the run was interrupted"
     if timeline.ended.ending == "broken":
         return f"the testbed failed: {timeline.ended.reason}"
+    if timeline.transport["fallback"]:
+        return str(timeline.transport["fallback"])
     for fault in timeline.faults:
         if fault.phases_s.keys() - {"skipped"} and not _is_verified(fault):
             return f"{fault.plan.kind} on {fault.plan.target} was not verified: {fault.detail or 'no read-back'}"
     if timeline.faults and not any(map(_is_verified, timeline.faults)):
-        return "the job ended before any fault was due; give it more steps, or the fault an earlier `at`"
+        return "the job ended before any fault was due; make it longer, or give the fault an earlier `at`"
     return None
 
 

@@ -15,12 +15,20 @@ _HEALTHY_SHARE, _WIDEST_SHARE = 0.9, 0.5
 
 @dataclass(frozen=True)
 class Progress:
-    """Times count from the first finished step, which is left out: it holds the job's start-up."""
+    """Times count from the first finished step, which is left out: it holds the job's start-up.
+
+    For a job that serves, each answer is a step, and a timely one is a sample.
+    """
 
     finished_s: Floats  # Of each later step.
     samples: Floats  # In each of them, over all ranks.
     completed: bool
     end_s: float  # The last step of a job that completed; else when the job was over.
+
+    @property
+    def is_known(self) -> bool:
+        """A user's program may complete and report no steps."""
+        return bool(len(self.finished_s)) or not self.completed
 
     @cached_property
     def step_times_s(self) -> Floats:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from ibtestbed.campaign.expect import Integrity, Outcome, RecoveryStatus
+from ibtestbed.campaign.expect import Cause, Integrity, Outcome, RecoveryStatus
 from ibtestbed.campaign.plan import title
 
 FORMAT = 1
@@ -15,6 +15,39 @@ class Latency:
     p50: float | None
     p99: float | None
     max: float | None
+
+
+@dataclass(frozen=True)
+class RankTimes:
+    rank: int
+    node: str
+    compute_s: float
+    wait_s: float
+
+
+@dataclass(frozen=True)
+class CollectiveSummary:
+    operation: str
+    size_bytes: int
+    time_s: float
+    algorithm_bytes_per_s: float
+    bus_bytes_per_s: float
+    wrong: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class RequestSummary:
+    due: int
+    timely: int
+    late: int
+    lost: int
+    wrong: int  # Of the timely and the late.
+    retried: int
+    rate_per_s: float
+    capacity_per_s: float | None
+    deadline_s: float
+    first_token_s: Latency | None
+    between_tokens_s: Latency | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,6 +86,7 @@ class TrialSummary(Recovery):
     attempt: int
     baseline_id: str
     relayed: list[str]
+    workload: dict[str, Any]
     transport: dict[str, Any]
     workload_seed: int
     fault_seed: int
@@ -61,17 +95,27 @@ class TrialSummary(Recovery):
     invalid_reason: str | None
     exposed: bool
     outcome: Outcome
+    cause: Cause | None
+    cause_rank: int | None
+    cause_text: str | None
+    stacks: dict[int, str]
     integrity: Integrity
     accuracy: float | None
+    held_out_loss: float | None
+    target_accuracy: float | None
+    time_to_accuracy_s: float | None
     weights_sha256: str | None
     latency_s: Latency
-    throughput_per_s: float
+    throughput_per_s: float | None
     availability: float | None
-    stall_s: float
+    stall_s: float | None
     restarts: int = 0
     lost_steps: int = 0
     steps: int
     duration_s: float
+    ranks: list[RankTimes]
+    requests: RequestSummary | None
+    collectives: list[CollectiveSummary]
     faults: list[FaultSummary]
     detections: list[dict[str, Any]] = field(default_factory=list)
 

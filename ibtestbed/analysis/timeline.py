@@ -4,11 +4,15 @@ from collections import defaultdict
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
+from ibtestbed.analysis.causes import Failure, find_failure
 from ibtestbed.analysis.progress import Floats, Progress
+from ibtestbed.analysis.requests import Requests
+from ibtestbed.analysis.steps import Steps
+from ibtestbed.analysis.transport import describe_transport
 from ibtestbed.campaign.expect import Outcome
 from ibtestbed.campaign.plan import PlannedFault, Trial
 from ibtestbed.fabric.readings import increase
@@ -57,16 +61,19 @@ class Traffic:
 
 @dataclass(frozen=True)
 class Timeline:
-    """Times count from the job's first finished step, or from the trial's start if it had none."""
+    """Times count from the job's first finished step, or request, or from its launch if it had none."""
 
     trial: Trial
     attempt: int
     ended: records.TrialEnded | None
     outcome: Outcome
     progress: Progress
-    losses: Floats  # Beside each step of `progress`, as the mean over ranks.
-    accuracy: float | None
-    connection: records.RankConnected | None
+    origin: float  # On the run's clock.
+    steps: Steps
+    requests: Requests | None
+    transport: dict[str, Any]
+    failure: Failure | None
+    stacks: dict[int, str]
     weights: list[records.Weights]
     faults: list[FaultHistory]
     traffic: dict[Cable, Traffic]
@@ -87,24 +94,24 @@ def build_timeline(record: TrialRecord, topology: Topology) -> Timeline:
         return [event for event in record.events if isinstance(event, kind)]
 
     job = record.trial.job
-    by_step: defaultdict[int, list[records.StepFinished]] = defaultdict(list)
-    for report in every(records.StepFinished):
-        by_step[report.step].append(report)
-    # A step is finished when its slowest rank is.
-    steps = [ranks for _, ranks in sorted(by_step.items()) if len(ranks) == len(job.nodes)]
-    finished = np.maximum.accumulate([max(rank.t for rank in ranks) for ranks in steps] or [record.events[0].t])
+    launched = next(iter(every(records.JobLaunched)), record.events[0]).t
+    steps = Steps(job, every(records.StepFinished), every(records.Evaluated))
+    capacity = next((each.capacity_per_s for each in every(records.Calibrated)), None)
+    requests = Requests(job, every(records.RequestEnded), launched, capacity) if job.serves else None
+    work = requests or steps
+    is_silent = len(work.finished) < (2 if job.is_own else 1)
+    finished = np.array([launched]) if is_silent else work.finished
     origin = float(finished[0])
 
     ended = next(iter(every(records.TrialEnded)), None)
-    exits = every(records.RankExited)
-    completed = len(steps) == job.steps and [each.code for each in exits] == [0] * len(job.nodes)
-    over = min((each.t for each in exits if each.code != 0), default=max(event.t for event in record.events))
-    progress = Progress(
-        finished_s=finished[1:] - origin,
-        samples=np.array([sum(rank.samples for rank in ranks) for ranks in steps[1:]], dtype=float),
-        completed=completed,
-        end_s=float(finished[-1] if completed else max(over, finished[-1])) - origin,
-    )
+    exits = [each for each in every(records.RankExited) if each.rank in job.vital_ranks]
+    is_all_done = job.is_own or (requests.ended if requests else len(finished)) == job.steps
+    completed = is_all_done and [each.code for each in exits] == [0] * len(job.vital_ranks)
+    if not completed:
+        end = min((each.t for each in exits if each.code != 0), default=max(event.t for event in record.events))
+    else:
+        end = requests.due[-1] if requests else max(each.t for each in exits) if is_silent else finished[-1]
+    progress = Progress(finished[1:] - origin, work.samples, completed, float(max(end, finished[-1])) - origin)
     plans = {event.fault: event for event in every(records.FaultPlanned)}
     changes = every(records.FaultChanged)
     return Timeline(
@@ -113,10 +120,13 @@ def build_timeline(record: TrialRecord, topology: Topology) -> Timeline:
         ended=ended,
         outcome="completed" if completed else "hung" if ended and ended.ending == "hung" else "failed",
         progress=progress,
-        losses=np.array([sum(rank.loss for rank in ranks) / len(ranks) for ranks in steps[1:]]),
-        accuracy=min(steps[-1], key=lambda report: report.rank).accuracy if completed else None,
-        connection=next(iter(every(records.RankConnected)), None),
-        weights=sorted(every(records.Weights), key=lambda weights: weights.rank),
+        origin=origin,
+        steps=steps,
+        requests=requests,
+        transport=describe_transport(job, every(records.RankConnected), every(records.RankFlows)),
+        failure=None if completed else find_failure(every(records.Symptom), every(records.RankExited)),
+        stacks={each.rank: each.text for each in sorted(every(records.RankStack), key=lambda each: each.rank)},
+        weights=[each for _, each in sorted({each.rank: each for each in every(records.Weights)}.items())],
         faults=[
             _history(fault, plans.get(number), [change for change in changes if change.fault == number], origin)
             for number, fault in enumerate(record.trial.faults)

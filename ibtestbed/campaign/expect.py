@@ -14,6 +14,8 @@ from ibtestbed.schema import MistakeError, Section
 Outcome = Literal["completed", "restarted", "failed", "hung"]
 Integrity = Literal["identical", "within_tolerance", "diverged", "unknown"]
 RecoveryStatus = Literal["unaffected", "recovered", "censored"]
+# Of several that a job's ranks saw, the first in this list is taken to have led to the others.
+Cause = Literal["killed", "retries_exceeded", "collective_timeout", "nan", "error", "peer_lost"]
 
 
 @dataclass(frozen=True)
@@ -73,6 +75,7 @@ class Expect(Section):
     outcome: Outcome | None = None
     integrity: Integrity | None = None
     recovery_status: RecoveryStatus | None = None
+    cause: Cause | None = None
     exposed: bool | None = None
     accuracy: Bound | None = None
     latency_s: LatencyBounds | None = None
@@ -81,6 +84,7 @@ class Expect(Section):
     stall_s: Bound | None = None
     recovery_s: Bound | None = None
     recovery_after_revert_s: Bound | None = None
+    time_to_accuracy_s: Bound | None = None
     restarts: Bound | None = None
     lost_steps: Bound | None = None
 

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import PurePath
 from typing import Any
 
 import yaml
@@ -36,8 +37,9 @@ def load(
     find_scope: Callable[[Topology], Scope],
     only: Sequence[str] = (),
     is_own_kind: Callable[[str], bool] = lambda _: False,
+    home: str = ".",
 ) -> Loaded:
-    """The lab is asked for its scope only once the file itself is sound."""
+    """The lab is asked for its scope only once the file itself is sound. Paths count from the folder ``home``."""
     document = read_document(content, source)
     data: Any = document.data
     number = None
@@ -52,8 +54,9 @@ def load(
                 chosen = chosen | {"scenarios": [] if number is None else [chosen["scenarios"][number]]}
                 points.append(sweeps.Point(number, Campaign.model_validate(chosen, context=is_own_kind), typed))
         points = choose(campaign, points, only)
-        plan = make_plan(campaign, points, find_scope(TOPOLOGIES[campaign.topology]))
-        return Loaded(campaign, plan, _resolved_text(campaign, data, axes[None]))
+        plan = make_plan(campaign, points, find_scope(TOPOLOGIES[campaign.topology]), home)
+        has_files = any(trial.job.files for trial in plan.trials)
+        return Loaded(campaign, plan, _resolved_text(campaign, data, axes[None], home if has_files else None))
     except ValidationError as error:
         details = error.errors()
         # A list whose items all failed is also reported as too short.
@@ -66,9 +69,15 @@ def load(
     raise InputError("\n".join(document.say(*line) for line in lines[:_MOST_MISTAKES]))
 
 
-def _resolved_text(campaign: Campaign, data: Any, axes: sweeps.Axes) -> str:
+def _resolved_text(campaign: Campaign, data: Any, axes: sweeps.Axes, home: str | None) -> str:
     """The campaign's defaults are written out. The scenarios stay as typed, since each overrides only what it names."""
-    top = campaign.model_dump(mode="json", exclude_none=True, exclude={"scenarios"})
+    top = campaign.model_dump(mode="json", exclude_none=True, exclude={"scenarios", "workload"})
+    # One workload's defaults would be mistakes in another.
+    top["workload"] = campaign.workload.model_dump(
+        mode="json", exclude_none=True, exclude_unset=("workload", "name") in axes
+    )
+    if home:
+        top["workload"]["folder"] = str(PurePath(home, campaign.workload.folder or ""))
     top = sweeps.with_values(top, {place: {"sweep": values} for place, values in axes.items()})
     return yaml.safe_dump(top | {"scenarios": data.get("scenarios") or []}, sort_keys=False, allow_unicode=True)
 
@@ -88,9 +97,8 @@ def _explain(detail: ErrorDetails) -> tuple[Location, str]:
         case "missing":
             return location, f"missing key {key!r}"
         case "literal_error":
-            what = "workload" if key == "name" else key
-            return location, unknown(what, str(value), re.findall(r"'(\w+)'", context["expected"]))
-        case "model_type":
+            return location, unknown(key, str(value), re.findall(r"'(\w+)'", context["expected"]))
+        case "model_type" | "dict_type":
             wanted = "keys and values, such as {key: value}"
         case "tuple_type":
             wanted = "a list, such as [a, b]"
@@ -98,6 +106,8 @@ def _explain(detail: ErrorDetails) -> tuple[Location, str]:
             wanted = "one value"
         case "int_parsing" | "int_type":
             wanted = "a whole number"
+        case "bool_parsing" | "bool_type":
+            wanted = "true or false"
         case "float_parsing" | "float_type":
             wanted = "a number"
         case "too_short":

@@ -1,16 +1,17 @@
 """The campaign format."""
 
 import unicodedata
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, Field, PlainValidator
+from pydantic import AfterValidator, Field, PlainValidator, model_validator
 
 from ibtestbed.campaign.entries import Entry, read_entry
 from ibtestbed.campaign.expect import Expect
+from ibtestbed.campaign.workloads import WORKLOADS, Workload, read_workload
 from ibtestbed.errors import unknown
 from ibtestbed.fabric.builtin import DEFAULT, TOPOLOGIES
 from ibtestbed.schema import Section
-from ibtestbed.units import Seconds
+from ibtestbed.units import Limit
 
 
 def _known_topology(name: str) -> str:
@@ -25,28 +26,15 @@ def _one_line(name: str) -> str:
     return name
 
 
-def _at_least_a_second(seconds: float) -> float:
-    if seconds < 1:
-        raise ValueError(f"'{seconds:g}s' is too short for a job to start; the least is 1s")
-    return seconds
-
-
 Name = Annotated[str, Field(min_length=1, max_length=100), AfterValidator(_one_line)]
-Limit = Annotated[Seconds, AfterValidator(_at_least_a_second)]
-
-
-class Workload(Section):
-    name: Literal["train"] = "train"
-    nodes: Annotated[tuple[str, ...], Field(min_length=2)] | None = None  # Every compute node.
-    steps: Annotated[int, Field(ge=2, le=1_000_000)] = 600
-    batch_size: Annotated[int, Field(ge=1, le=4096)] = 32  # For each rank.
-    learning_rate: Annotated[float, Field(gt=0)] = 0.1
-    hang_limit: Limit | None = None  # The transport's timeout and ten seconds.
+AnyWorkload = Annotated[Workload, PlainValidator(read_workload)]
 
 
 class Transport(Section):
-    path: Literal["ip", "verbs"] = "ip"
+    path: Literal["ip", "verbs"] | None = None  # `verbs` where there are GPUs.
     timeout: Limit = 30.0
+    ib_timeout: Annotated[int, Field(ge=0, le=31)] | None = None
+    retry_count: Annotated[int, Field(ge=0, le=7)] | None = None
 
 
 class Scenario(Section):
@@ -55,7 +43,7 @@ class Scenario(Section):
         tuple[Annotated[Entry, PlainValidator(read_entry)], ...],
         Field(min_length=1, max_length=200),
     ]
-    workload: Workload | None = None
+    workload: AnyWorkload | None = None
     transport: Transport | None = None
     protection: Literal["none"] | None = None
     expect: Expect | None = None
@@ -64,9 +52,25 @@ class Scenario(Section):
 class Campaign(Section):
     name: Name
     topology: Annotated[str, AfterValidator(_known_topology)] = DEFAULT
-    workload: Workload
+    workload: AnyWorkload
     transport: Transport = Transport()
     protection: Literal["none"] = "none"
     repeats: Annotated[int, Field(ge=1, le=1000)] = 1
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 1
     scenarios: Annotated[tuple[Scenario, ...], Field(max_length=200)] = ()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _name_workloads(cls, data: Any) -> Any:
+        """A scenario's workload is the campaign's, unless it names another."""
+        match data:
+            case {"workload": {"name": str(name)}, "scenarios": list(scenarios)} if name.strip() in WORKLOADS:
+                return {**data, "scenarios": [_with_workload_name(scenario, name) for scenario in scenarios]}
+        return data
+
+
+def _with_workload_name(scenario: Any, name: str) -> Any:
+    match scenario:
+        case {"workload": dict(own)} if not own.get("name"):
+            return {**scenario, "workload": own | {"name": name}}
+    return scenario

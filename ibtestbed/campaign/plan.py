@@ -1,5 +1,6 @@
 """The trials that a campaign stands for. A plan is stored in the run folder, so its fields are a format."""
 
+import shlex
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,12 +21,41 @@ class Job:
 
     workload: str
     nodes: tuple[str, ...]
-    steps: int
-    batch_size: int
-    learning_rate: float
+    steps: int | None  # Or requests. Not known of a user's own program.
     hang_limit_s: float
     path: str
     timeout_s: float
+    settings: dict[str, Any] = field(default_factory=dict, hash=False)  # In seconds, shares and bytes.
+    folder: str | None = None  # Where it runs, if it has files of the user's.
+    files: tuple[str, ...] = ()
+    has_gpus: bool = False
+    ib_timeout: int | None = None
+    retry_count: int | None = None
+
+    @property
+    def is_own(self) -> bool:
+        """Whether it is the user's program."""
+        return self.workload == "command"
+
+    @property
+    def serves(self) -> bool:
+        return self.workload == "infer"
+
+    @property
+    def vital_ranks(self) -> set[int]:
+        """Those that it cannot do without."""
+        return {0} if self.settings.get("mode") == "replicas" else set(range(len(self.nodes)))
+
+    @property
+    def unit(self) -> str:
+        return "request" if self.serves else "step"
+
+    @property
+    def text(self) -> str:
+        if self.is_own:
+            return shlex.join(self.settings["command"])
+        kinds = [self.settings[key] for key in ("model", "parallelism", "mode") if key in self.settings]
+        return ", ".join([self.workload, *kinds, f"{self.steps} {self.unit}s"])
 
 
 @dataclass(frozen=True)

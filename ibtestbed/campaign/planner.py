@@ -5,25 +5,21 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import TypeVar
 
-from ibtestbed.campaign.model import Campaign, Transport, Workload
+from ibtestbed.campaign.jobs import make_job, parts
+from ibtestbed.campaign.model import Campaign
 from ibtestbed.campaign.placement import Placement
-from ibtestbed.campaign.plan import BASELINE, Job, Plan, PlannedFault, Trial
+from ibtestbed.campaign.plan import BASELINE, Plan, PlannedFault, Trial, title
 from ibtestbed.campaign.sweeps import Point
 from ibtestbed.errors import InputError, unknown
 from ibtestbed.fabric.region import region
 from ibtestbed.fabric.scope import Scope
-from ibtestbed.fabric.topology import Topology
 from ibtestbed.faults.base import Ground
 from ibtestbed.faults.timing import MAX_FAULTS
 from ibtestbed.schema import Location, MistakeError
 
 MAX_TRIALS = 10_000
 _MAX_ALL_FAULTS = 50_000
-_HANG_GRACE_S = 10.0
-
-_Part = TypeVar("_Part", Workload, Transport)
 
 
 def choose(campaign: Campaign, points: Sequence[Point], only: Sequence[str]) -> list[Point]:
@@ -39,24 +35,27 @@ def choose(campaign: Campaign, points: Sequence[Point], only: Sequence[str]) -> 
             message = f"with its repeats and ramps, this scenario has over {MAX_FAULTS} faults"
             raise MistakeError(message, "scenarios", point.number or 0, "faults")
         faults += count * campaign.repeats
-    trials = len({_parts(point) for point in chosen}) + sum(point.number is not None for point in chosen)
+    trials = len({repr(parts(point.campaign)) for point in chosen}) + sum(point.number is not None for point in chosen)
     if trials * campaign.repeats > MAX_TRIALS or faults > _MAX_ALL_FAULTS:
         message = f"the campaign has more than {MAX_TRIALS:,} trials or {_MAX_ALL_FAULTS:,} faults; lower 'repeats'"
         raise MistakeError(message, "repeats")
     return chosen
 
 
-def make_plan(campaign: Campaign, points: Sequence[Point], scope: Scope) -> Plan:
+def make_plan(campaign: Campaign, points: Sequence[Point], scope: Scope, home: str) -> Plan:
     """Each repeat runs every point, each after its own baseline, so that drift touches all alike."""
-    settings = [_Setting(point, scope) for point in points]
+    settings = [_Setting(point, scope, home) for point in points]
     trials: list[Trial] = []
 
-    def add(name: str, repeat: int, setting: _Setting, baseline: Trial | None) -> Trial:
+    def add(name: str, repeat: int, setting: _Setting, baseline: Trial | None, taken: Sequence[str] = ()) -> Trial:
         slug = re.sub(r"[^a-z0-9]+", "-", name.lower())[:40].strip("-") or "scenario"
         own_id, seed = f"{len(trials) + 1:03d}-{slug}-r{repeat}", campaign.seed + repeat - 1
         fault_seed = int.from_bytes(hashlib.sha256(f"{seed}/{name}".encode()).digest()[:4])
         faults = setting.faults(fault_seed) if baseline else ()
         params, label = setting.point.params(not baseline), setting.point.label(not baseline)
+        if label in taken:  # Unlike baselines must not share a row of the report.
+            own = setting.point
+            label = f"for {title(own.campaign.scenarios[0].name, own.label())}"
         trial = Trial(
             own_id, name, repeat, own_id, setting.job, faults, seed, fault_seed, params, label, setting.machinery
         )
@@ -68,11 +67,12 @@ def make_plan(campaign: Campaign, points: Sequence[Point], scope: Scope) -> Plan
         for setting in settings:
             key = setting.job, frozenset(cable for each in setting.machinery for cable in each.cables)
             if key not in baselines:
-                baselines[key] = add(BASELINE, repeat, setting, None)
+                baselines[key] = add(BASELINE, repeat, setting, None, [each.point for each in baselines.values()])
             for scenario in setting.point.campaign.scenarios:
                 add(scenario.name, repeat, setting, baselines[key])
-    if "verbs" not in scope.capabilities and any(setting.job.path == "verbs" for setting in settings):
-        raise MistakeError("no workload can use the path 'verbs' on this lab; did you mean 'ip'?", "transport", "path")
+    if "verbs" not in scope.capabilities and any(s.job.path == "verbs" and not s.job.has_gpus for s in settings):
+        message = "the path 'verbs' is NCCL's, and needs a GPU on each of the job's nodes; did you mean 'ip'?"
+        raise MistakeError(message, "transport", "path")
     scenarios = [scenario for point in points for scenario in point.campaign.scenarios]
     expectations = {scenario.name: scenario.expect.expectations() for scenario in scenarios if scenario.expect}
     hit = {cable for trial in trials for fault in trial.faults for cable in fault.cables}
@@ -82,19 +82,25 @@ def make_plan(campaign: Campaign, points: Sequence[Point], scope: Scope) -> Plan
 class _Setting:
     """A point on a lab."""
 
-    def __init__(self, point: Point, scope: Scope) -> None:
+    def __init__(self, point: Point, scope: Scope, home: str) -> None:
         self.point = point
         self._where: Location = () if point.number is None else ("scenarios", point.number)
         scenario = next(iter(point.campaign.scenarios), None)
-        workload, transport = _parts(point)
-        names_nodes = scenario and scenario.workload and scenario.workload.nodes
-        workload = _on_hosts(workload, scope, (*(self._where if names_nodes else ()), "workload"))
-        self.job = _job(workload, transport, scope.topology)
+        workload, transport = parts(point.campaign)
+        try:
+            self.job = make_job(workload, transport, scope, home)
+        except MistakeError as error:
+            own = getattr(scenario, str(error.location[0]), None)
+            is_own = own is not None and set(error.location[1:2]) <= own.model_fields_set
+            raise self._mistake(error, self._where if is_own else ()) from None
         entries = scenario.faults if scenario else ()
         with self._blaming():
             for number, (fault, *_) in enumerate(entries):
-                if (fault.at_step or 0) >= self.job.steps:
-                    raise MistakeError(f"the job ends at step {self.job.steps}", "faults", number, "at_step")
+                if self.job.steps and (fault.at_step or 0) >= self.job.steps:
+                    raise MistakeError(f"the job ends at {self.job.unit} {self.job.steps}", "faults", number, "at_step")
+                if fault.kind == "silent_corruption" and not workload.takes_flips:
+                    message = "silent_corruption acts inside a built-in workload, and cannot reach your own program"
+                    raise MistakeError(message, "faults", number, "kind")
             self._placement = Placement(entries, Ground(scope, self.job.nodes, self.job.path))
             self.machinery = self._placement.machinery
             is_random = any(entry[0].mean_interval for entry in entries)
@@ -109,15 +115,11 @@ class _Setting:
         try:
             yield
         except MistakeError as error:
-            at_point = f" (with {self.point.label()})" if self.point.typed else ""
-            raise MistakeError(f"{error}{at_point}", *self._where, *error.location) from None
+            raise self._mistake(error, self._where) from None
 
-
-def _parts(point: Point) -> tuple[Workload, Transport]:
-    campaign, own = point.campaign, next(iter(point.campaign.scenarios), None)
-    return _over(campaign.workload, own.workload if own else None), _over(
-        campaign.transport, own.transport if own else None
-    )
+    def _mistake(self, error: MistakeError, where: Location) -> MistakeError:
+        at_point = f" (with {self.point.label()})" if self.point.typed else ""
+        return MistakeError(f"{error}{at_point}", *where, *error.location)
 
 
 def _check_names(campaign: Campaign, only: Sequence[str]) -> None:
@@ -132,38 +134,3 @@ def _check_names(campaign: Campaign, only: Sequence[str]) -> None:
             )
         if name in names[:number]:
             raise MistakeError(f"repeated scenario name {name!r}", "scenarios", number, "name")
-
-
-def _on_hosts(workload: Workload, scope: Scope, where: Location) -> Workload:
-    """With the lab's own names for its nodes."""
-    topology = scope.topology
-    if workload.nodes is None:
-        if len(topology.compute) < 2:
-            raise MistakeError(f"a job needs two nodes, and this lab has only {topology.compute[0]}", *where)
-        return workload
-    nodes = tuple(map(scope.rename, workload.nodes))
-    for number, node in enumerate(nodes):
-        if node not in topology.compute:
-            raise MistakeError(unknown("node", node, [*topology.compute, *scope.aliases]), *where, "nodes", number)
-        if node in nodes[:number]:
-            raise MistakeError(f"repeated node {node!r}; each runs one rank", *where, "nodes", number)
-    return workload.model_copy(update={"nodes": nodes})
-
-
-def _over(base: _Part, override: _Part | None) -> _Part:
-    if override is None:
-        return base
-    return base.model_copy(update={name: getattr(override, name) for name in override.model_fields_set})
-
-
-def _job(workload: Workload, transport: Transport, topology: Topology) -> Job:
-    return Job(
-        workload=workload.name,
-        nodes=workload.nodes or topology.compute,
-        steps=workload.steps,
-        batch_size=workload.batch_size,
-        learning_rate=workload.learning_rate,
-        hang_limit_s=workload.hang_limit or transport.timeout + _HANG_GRACE_S,
-        path=transport.path,
-        timeout_s=transport.timeout,
-    )

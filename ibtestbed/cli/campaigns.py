@@ -102,6 +102,7 @@ def _execute(
     from ibtestbed.cli import blast, results
     from ibtestbed.cli.progress import Progress
     from ibtestbed.engine.run import Run, describe_run, require_ready, sole_run
+    from ibtestbed.engine.workload import fetch_models
     from ibtestbed.store import influx_server
 
     influx_server.from_environment()  # A bad setting is refused before anything starts.
@@ -109,6 +110,7 @@ def _execute(
     try:
         with sole_run(), venue.open(plan.topology) as lab:
             require_ready(plan, lab)
+            fetch_models(lab, trials)
             if lab.is_shared:
                 blast.show(plan, lab)
                 if not is_agreed:

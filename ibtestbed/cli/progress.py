@@ -8,10 +8,15 @@ from rich import progress
 
 from ibtestbed.campaign.plan import Trial
 from ibtestbed.cli.output import errors, warn
-from ibtestbed.store.records import Event, FaultChanged, StepFinished
+from ibtestbed.store.records import Event, FaultChanged, RequestEnded, StepFinished
 
 _STEPS_TO_ESTIMATE = 20
 _PHASES = {"effective": "is in place", "reverted": "is undone", "stuck": "could not be undone"}
+
+
+def _size(trial: Trial) -> int:
+    """Each run of the user's own program counts alike."""
+    return trial.job.steps or 600
 
 
 class Progress:
@@ -19,7 +24,7 @@ class Progress:
 
     def __init__(self, trials: Sequence[Trial]) -> None:
         self._trials = trials
-        self._total = sum(trial.job.steps for trial in trials)
+        self._total = sum(map(_size, trials))
         self._bar = progress.Progress(
             progress.TextColumn("{task.description}", markup=False),
             progress.BarColumn(),
@@ -45,7 +50,7 @@ class Progress:
 
     def begin(self, activity: str, trial: Trial | None = None) -> None:
         if trial:
-            self._before += self._trial.job.steps if self._trial else 0
+            self._before += _size(self._trial) if self._trial else 0
             self._trial = trial
             count = f"[{self._trials.index(trial) + 1}/{len(self._trials)}]"
             left = self._time_left(self._before)
@@ -54,9 +59,11 @@ class Progress:
 
     def see(self, event: Event) -> None:
         assert self._trial
-        if isinstance(event, StepFinished) and event.rank == 0:
+        if isinstance(event, StepFinished | RequestEnded) and event.rank == 0:
             self._first_step_at = self._first_step_at or time.monotonic()
-            done, text = self._before + event.step, f"step {event.step}/{self._trial.job.steps}"
+            job, step = self._trial.job, event.step if isinstance(event, StepFinished) else event.request
+            done = self._before + (step if job.steps else 0)
+            text = f"{job.unit} {step}" + (f"/{job.steps}" if job.steps else "")
             self._bar.update(self._task, completed=done, description=text, left=self._time_left(done))
         elif isinstance(event, FaultChanged) and event.phase in _PHASES:
             fault = self._trial.faults[event.fault]

@@ -17,7 +17,7 @@ _START_S, _TRIAL_S, _STEP_S = 15.0, 2.0, 0.028
 def show(trials: Sequence[Trial], commands: Mapping[str, list[Step]], topology: Topology) -> None:
     shown: dict[str, str] = {}
     for trial in trials:
-        out.print(f"{trial.id}: {trial.title}, {trial.job.steps} steps on {', '.join(trial.job.nodes)}")
+        out.print(f"{trial.id}: {trial.title}, {trial.job.text}, on {', '.join(trial.job.nodes)}")
         for number, fault in sorted(enumerate(trial.injections), key=lambda each: (each[1].at_step, each[1].at_s)):
             out.print(f"  {fault.text if number < len(trial.faults) else 'throughout, an idle relay'}")
             name = armed_name(trial, number)
@@ -29,7 +29,9 @@ def show(trials: Sequence[Trial], commands: Mapping[str, list[Step]], topology: 
     seconds = _START_S + sum(_TRIAL_S + _estimate_s(trial, topology) for trial in trials)
     out.print(
         f"Estimated time: {timedelta(seconds=round(seconds))} for {len(trials)} trials. That is at the twin's "
-        f"{_STEP_S * 1000:g} ms a step, with the job standing still while a host is cut off or paused. Nothing was run."
+        f"{_STEP_S * 1000:g} ms a step of its default job, which stands still while a host is cut off or paused."
+        + " Your own program's time is not counted." * any(trial.job.is_own for trial in trials)
+        + " Nothing was run."
     )
 
 
@@ -44,8 +46,10 @@ def _show_commands(fault: PlannedFault, steps: list[Step]) -> None:
 
 
 def _estimate_s(trial: Trial, topology: Topology) -> float:
+    if trial.job.serves:
+        return float(trial.job.settings["duration"])
     own = {topology.cable_at.get(topology.job_port(host)) for host in trial.job.nodes}
-    end_s, stalled_until = trial.job.steps * _STEP_S, 0.0
+    end_s, stalled_until = (trial.job.steps or 0) * _STEP_S, 0.0
     for fault in sorted(trial.faults, key=lambda fault: (fault.at_step - 1) * _STEP_S + fault.at_s):
         start_s = (fault.at_step - 1) * _STEP_S + fault.at_s
         stalls = fault.cuts or fault.kind in ("blackhole", "pkey_revoke", "node_pause")

@@ -14,7 +14,7 @@ from ibtestbed.store.runfolder import REPORT, RunFolder
 # Few and short enough for 80 columns.
 _COLUMNS = {
     "Accuracy": "Accur.",
-    "Throughput": "Samples",
+    "Throughput": "Thr.put",
     "Availability": "Avail.",
     "Stall": "Stall",
     "Recovery": "Recov.",
@@ -24,7 +24,7 @@ _COLUMNS = {
 def show(folder: RunFolder) -> Summary:
     summary = publish(folder)
     grid = Table(box=box.SIMPLE_HEAD, padding=0)
-    for heading in ("Scenario", "Outcome", "Weights"):
+    for heading in ("Scenario", "Outcome", "Integrity"):
         grid.add_column(heading, overflow="fold")
     for heading in _COLUMNS.values():
         grid.add_column(heading, justify="right", overflow="fold")
@@ -44,6 +44,9 @@ def exit_code(summary: Summary) -> int:
         valid = [trial for trial in trials if trial.valid]
         if not valid:
             raise LabError(f"The scenario {title!r} has no valid repeat.")
-        if trials[0].scenario == BASELINE and (dead := [trial.id for trial in valid if trial.outcome != "completed"]):
-            raise LabError(f"The job did not complete even with no fault. See trials/{dead[0]}/logs in the run folder.")
+        if trials[0].scenario == BASELINE and (dead := [trial for trial in valid if trial.outcome != "completed"]):
+            why = f" Rank {dead[0].cause_rank}: {dead[0].cause_text}\n" if dead[0].cause else " "
+            raise LabError(
+                f"The job did not complete even with no fault.{why}See trials/{dead[0].id}/logs in the run folder."
+            )
     return 0 if all(check.passed for check in summary.expectations) else 1

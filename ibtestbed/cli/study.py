@@ -9,6 +9,7 @@ from ibtestbed import paths
 from ibtestbed.campaign.document import MAX_BYTES
 from ibtestbed.campaign.load import Loaded, load
 from ibtestbed.cli.venue import Venue
+from ibtestbed.engine.workload import require_files
 from ibtestbed.errors import InputError, unknown
 
 
@@ -39,8 +40,10 @@ def read_study(name: str, venue: Venue, only: Sequence[str] = ()) -> Study:
                 playbooks[kind] = found.absolute()
         return kind in playbooks
 
-    loaded = load(content, name, venue.scope, only, is_own_kind)
+    loaded = load(content, name, venue.scope, only, is_own_kind, str(file.parent.resolve()))
     study = Study(loaded.campaign, loaded.plan, loaded.resolved_text, playbooks)
+    if any(trial.job.files for trial in study.plan.trials):
+        require_files(venue.described(study.plan.topology), study.plan.trials)
     if playbooks:
         from ibtestbed.engine import arming
 

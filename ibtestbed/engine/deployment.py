@@ -1,6 +1,8 @@
 """The playbooks of a run: they deploy the agents, and undo what was left."""
 
+import base64
 import json
+import py_compile
 import tempfile
 import zipfile
 from collections.abc import Sequence
@@ -11,26 +13,35 @@ from ibtestbed.engine.ansible import Ansible, Results, imported
 from ibtestbed.errors import LabError
 
 
-def pack_agent(archive: Path) -> None:
+def _pack(archive: Path, sources: Path, root: Path, main: str) -> None:
+    """Python keeps no bytecode for an archive, so ours goes with it. Another release falls back on the source."""
     with zipfile.ZipFile(archive, "w") as packed:
-        packed.writestr(zipfile.ZipInfo("__main__.py"), "from agent.main import main\nmain()\n")
-        for source in sorted(Path(agent.__file__).parent.rglob("*.py")):
-            name = source.relative_to(Path(agent.__file__).parents[1]).as_posix()
+        packed.writestr(zipfile.ZipInfo("__main__.py"), f"from {main} import main\nmain()\n")
+        for source in sorted(sources.rglob("*.py")):
+            name, compiled = source.relative_to(root).as_posix(), archive.with_suffix(".pyc")
+            mode = py_compile.PycInvalidationMode.UNCHECKED_HASH
+            py_compile.compile(str(source), str(compiled), name, doraise=True, invalidation_mode=mode)
             packed.writestr(zipfile.ZipInfo(name), source.read_bytes())
+            packed.writestr(zipfile.ZipInfo(f"{name}c"), compiled.read_bytes())
+
+
+def pack_agent(archive: Path) -> None:
+    _pack(archive, Path(agent.__file__).parent, Path(agent.__file__).parents[1], "agent.main")
 
 
 def deploy(ansible: Ansible, hosts: Sequence[str]) -> list[str]:
     """Also undoes what an earlier run left injected, and returns those ports."""
     with tempfile.TemporaryDirectory(prefix="ibtestbed-") as folder:
-        archive = Path(folder, "agent.pyz")
-        pack_agent(archive)
-        variables = {
-            "ibtestbed_deploy_hosts": hosts,
-            "ibtestbed_agent_archive": str(archive),
-            "ibtestbed_agent_sessions": "over",
-            "ibtestbed_workload_files": sorted(map(str, (paths.DATA / "workloads").glob("*.py"))),
-        }
-        return _reverted(ansible.play([imported("deploy.yml"), imported("recover.yml")], variables))
+        archives = Path(folder, "agent.pyz"), Path(folder, "workloads.pyz")
+        pack_agent(archives[0])
+        _pack(archives[1], paths.DATA / "workloads", paths.DATA / "workloads", "forkserver")
+        contents = json.dumps({archive.name: base64.b64encode(archive.read_bytes()).decode() for archive in archives})
+    variables = {
+        "ibtestbed_deploy_hosts": hosts,
+        "ibtestbed_agent_archives": contents,
+        "ibtestbed_agent_sessions": "over",
+    }
+    return _reverted(ansible.play([imported("deploy.yml"), imported("recover.yml")], variables))
 
 
 def recover(ansible: Ansible, live_too: bool) -> list[str]:

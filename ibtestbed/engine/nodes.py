@@ -73,7 +73,7 @@ class Node:
 class Fleet:
     """One session with the agents of a run's hosts. No other campaign can have one with any of them."""
 
-    def __init__(self, lab: Lab, hosts: Sequence[str], job_hosts: Sequence[str]) -> None:
+    def __init__(self, lab: Lab, hosts: Sequence[str], job_hosts: Sequence[str], preload: bool = True) -> None:
         session = secrets.token_hex(6)
         self.inbox: queue.Queue[Message] = queue.Queue()
         self.nodes = {name: Node(lab.hosts[name], session, lab.lease_s, self.inbox) for name in hosts}
@@ -83,7 +83,8 @@ class Fleet:
             self.require_whole()
             for node in map(self.nodes.__getitem__, job_hosts):
                 host = node.host
-                how = {"python": host.job_python, "user": host.job_user, "yielding": host.shares_cores}
+                options = ["--yield"] * host.shares_cores + ["--preload"] * preload
+                how = {"python": host.job_python, "user": host.job_user, "options": options}
                 node.order("warm", socket=host.fork_server, **how)
         except BaseException:
             self.close()

@@ -15,9 +15,10 @@ from ibtestbed.campaign.plan import Plan, Trial
 from ibtestbed.engine import arming, deployment
 from ibtestbed.engine.ansible import Ansible
 from ibtestbed.engine.nodes import Fleet, now
+from ibtestbed.engine.ranks import Habit
 from ibtestbed.engine.reader import Reader, best_observer, cuts_of
 from ibtestbed.engine.trial import TrialRun
-from ibtestbed.errors import LabError, refuse
+from ibtestbed.errors import InputError, LabError, refuse
 from ibtestbed.fabric.topology import Cable
 from ibtestbed.labs.lab import Lab
 from ibtestbed.labs.shell import Shell
@@ -107,7 +108,8 @@ class Run:
 
             def new_fleet() -> Fleet:
                 session.close()
-                return session.enter_context(closing(Fleet(self._lab, self._hosts, _job_hosts(self._plan))))
+                preload = not all(trial.job.is_own for trial in trials)
+                return session.enter_context(closing(Fleet(self._lab, self._hosts, _job_hosts(self._plan), preload)))
 
             fleet = new_fleet()  # The agents import torch while the faults are being armed.
             self._watcher.begin("arming")
@@ -156,6 +158,12 @@ class Run:
             self._master = whole.master()
         return Reader(fleet.nodes[observer], topology, cuts_of(trial))
 
+    def _habit(self, trial: Trial) -> Habit | None:
+        if trial.is_baseline or not trial.job.is_own:
+            return None
+        record = self._folder.trial(next(each for each in self._plan.trials if each.id == trial.baseline_id))
+        return Habit.of(record.events) if record else None
+
     def _run_trial(self, trial: Trial, fleet: Fleet, reader: Reader | None, influx: InfluxWriter | None) -> str:
         """What broke, if anything did."""
         with closing(self._folder.start_trial(trial)) as writer:
@@ -167,7 +175,7 @@ class Run:
                 if not isinstance(item, PortSample):
                     self._watcher.see(item)
 
-            run = TrialRun(trial, self._lab, fleet, reader, record, writer.log)
+            run = TrialRun(trial, self._lab, fleet, reader, self._habit(trial), record, writer.log)
             try:
                 ended = run.run()
             finally:
@@ -175,6 +183,8 @@ class Run:
                     self._watcher.begin("undoing faults")
                     fleet.close()
                     deployment.recover(self._ansible, live_too=False)
+        if trial.is_baseline and run.ranks.refusal:
+            raise InputError(f"The workload of {trial.id} cannot run: {run.ranks.refusal}.")
         if ended.reason:
             self._watcher.warn(f"Trial {trial.id} is invalid: {ended.reason}.")
         return ended.reason

@@ -1,6 +1,5 @@
 """Gives each armed fault its time and its cables, and follows it until it is undone."""
 
-from collections import defaultdict
 from collections.abc import Callable
 
 from ibtestbed.campaign.plan import Trial
@@ -8,7 +7,7 @@ from ibtestbed.engine.arming import armed_name
 from ibtestbed.engine.collector import Collector
 from ibtestbed.engine.nodes import Fleet, Message, now
 from ibtestbed.errors import LabError
-from ibtestbed.store.records import FaultChanged, FaultPlanned, Phase, StepFinished
+from ibtestbed.store.records import FaultChanged, FaultPlanned, Phase, RequestEnded, StepFinished
 
 # An agent needs this much notice, to read the port and put the undo on disk.
 NOTICE_S = 0.3
@@ -33,7 +32,8 @@ class Schedule:
         self._record = record
         self._unguarded_until = unguarded_until
         self._numbers = {self._name(number): number for number in range(len(trial.injections))}
-        self._finishes: defaultdict[int, list[float]] = defaultdict(list)  # Of each step that a fault waits for.
+        # When each rank finished each step that a fault waits for.
+        self._awaited: dict[int, dict[int, float]] = {fault.at_step: {} for fault in trial.faults}
         self._unsent: dict[int, float] = {}
         self._phases: dict[int, dict[str, set[Phase]]] = {}  # What each of a fault's hosts has reported.
         self._notice_s = NOTICE_S + 2 * max(node.clock.uncertainty_s for node in fleet.nodes.values())
@@ -58,14 +58,24 @@ class Schedule:
             raise LabError("a relay could not be put into its cable")
         return all("effective" in phases for phases in reports)
 
-    def see_step(self, report: StepFinished) -> None:
+    def see_launch(self) -> None:
+        """For a program that reports no steps, its launch stands for the first."""
+        self._reach(1, now())
+
+    def see_progress(self, report: StepFinished | RequestEnded) -> None:
+        """Every rank of a built-in workload reports every step. Other jobs have one voice, which may skip some."""
+        job, step = self._trial.job, report.step if isinstance(report, StepFinished) else report.request
+        for awaited in [each for each in self._awaited if each <= step]:
+            self._awaited[awaited].setdefault(report.rank, report.t)
+            if job.is_own or job.serves or len(self._awaited[awaited]) == len(job.nodes):
+                self._reach(awaited, max(self._awaited[awaited].values()))
+
+    def _reach(self, step: int, t: float) -> None:
         """If the first of a step's faults is too soon to give notice of, they all move later together."""
-        if faults := {n: fault for n, fault in enumerate(self._trial.faults) if fault.at_step == report.step}:
-            finishes = self._finishes[report.step]
-            finishes.append(report.t)
-            if len(finishes) == len(self._trial.job.nodes):
-                origin = max([*finishes, *(now() + self._notice_s - fault.at_s for fault in faults.values())])
-                self._unsent |= {number: origin + fault.at_s for number, fault in faults.items()}
+        if self._awaited.pop(step, None) is not None:
+            faults = {n: fault for n, fault in enumerate(self._trial.faults) if fault.at_step == step}
+            origin = max([t, *(now() + self._notice_s - fault.at_s for fault in faults.values())])
+            self._unsent |= {number: origin + fault.at_s for number, fault in faults.items()}
 
     def send_due(self) -> None:
         """A fault with one possible target goes at once; ``busiest`` is chosen as late as it can be."""

@@ -6,26 +6,16 @@ import re
 from collections.abc import Callable
 
 from ibtestbed.campaign.plan import Trial
-from ibtestbed.engine import workload
 from ibtestbed.engine.collector import Collector
-from ibtestbed.engine.nodes import Fleet, Message, Node, now
+from ibtestbed.engine.nodes import Fleet, Node, now
+from ibtestbed.engine.ranks import Habit, Ranks
 from ibtestbed.engine.reader import Reader
 from ibtestbed.engine.schedule import Schedule
 from ibtestbed.errors import LabError
 from ibtestbed.labs.lab import Lab
-from ibtestbed.store.records import (
-    Ending,
-    Event,
-    FaultChanged,
-    PortSample,
-    RankExited,
-    StepFinished,
-    TrialEnded,
-    TrialStarted,
-)
+from ibtestbed.store.records import Ending, Event, FaultChanged, PortSample, TrialEnded, TrialStarted
 
-_START_LIMIT_S = 180.0  # A cold import of torch comes before the first trial's first step.
-_AFTER_FAILURE_S = 2.0  # For the other ranks to say what they saw.
+_STACKS_LIMIT_S = 20.0
 _CLEAN_UP_LIMIT_S = 30.0
 
 
@@ -45,6 +35,7 @@ class TrialRun:
         lab: Lab,
         fleet: Fleet,
         reader: Reader | None,
+        habit: Habit | None,
         record: Callable[[Event | PortSample], None],
         log: Callable[[int, str], None],
     ) -> None:
@@ -52,13 +43,10 @@ class TrialRun:
         self._lab = lab
         self._fleet = fleet
         self._record = record
-        self._log = log
         self._collector = Collector(reader, record, lab.slowness) if reader else None
         unguarded_until = lab.ends_at and lab.ends_at - lab.link_up_s
         self._schedule = Schedule(trial, fleet, self._collector, record, unguarded_until)
-        self._running: set[int] = set()
-        self._give_up_at = now() + max(_START_LIMIT_S * lab.slowness, trial.job.hang_limit_s)
-        self._failed = False
+        self.ranks = Ranks(trial, lab, fleet, habit, record, log)
 
     @property
     def may_have_left_faults(self) -> bool:
@@ -93,19 +81,32 @@ class TrialRun:
         while not self._schedule.is_ready():
             self._fleet.require_whole()
             self._take_next()
-        for rank, name in enumerate(self._trial.job.nodes):
-            self._running.add(rank)
-            self._fleet.nodes[name].order("launch", **workload.launch_order(self._lab, self._trial, rank))
-        while self._running and self._fleet.is_whole():
+        self.ranks.launch()
+        if self.ranks.is_silent:
+            self._schedule.see_launch()
+        while not self.ranks.is_done and self._fleet.is_whole():
             self._take_next()
             # While a line is down, silence says nothing of the job.
-            if self._fleet.heard_until > self._give_up_at and self._fleet.inbox.empty():
-                return "finished" if self._failed else "hung"
+            if self._fleet.heard_until > self.ranks.give_up_at and self._fleet.inbox.empty():
+                if self.ranks.has_failed:
+                    break
+                self._take_stacks()
+                return "hung"
             self._schedule.send_due()
         return "finished"
 
+    def _take_stacks(self) -> None:
+        deadline = now() + _STACKS_LIMIT_S * self._lab.slowness
+        self.ranks.freeze()
+        while self.ranks.unfrozen and now() < deadline:
+            self._take_next()
+        self.ranks.abort()
+        while self.ranks.running and now() < deadline:
+            self._take_next()
+
     def _clean_up(self) -> None:
         """End the ranks and the faults, and hear that they have ended."""
+        self.ranks.give_up()
         for node in self._fleet.nodes.values():
             with contextlib.suppress(LabError):
                 node.order("stop")
@@ -121,7 +122,7 @@ class TrialRun:
 
     def _awaited(self) -> list[str]:
         """A line closes only after its node's last event, or when the node is given up for lost."""
-        hosts = self._schedule.awaited_hosts | {self._trial.job.nodes[rank] for rank in self._running}
+        hosts = self._schedule.awaited_hosts | self.ranks.hosts
         return [host for host in hosts if not self._fleet.nodes[host].line.closed.is_set()]
 
     def _take_next(self) -> None:
@@ -132,33 +133,11 @@ class TrialRun:
         if message.body["event"] == "fault":
             if (change := self._schedule.take(message)) and change.phase == "effective":
                 self._mourn(change)
-        elif message.body["trial"] == self._trial.id:
-            self._take_from_rank(message, message.body["rank"])
+        elif message.body["trial"] == self._trial.id and (progress := self.ranks.take(message)):
+            self._schedule.see_progress(progress)
 
     def _mourn(self, change: FaultChanged) -> None:
         """A host with no power cannot report that its rank has ended."""
         for host in self._trial.faults[change.fault].unpowered & self._fleet.nodes.keys():
             self._fleet.let_go(host)
-            self._take_exit(self._trial.job.nodes.index(host), change.t, None)
-
-    def _take_exit(self, rank: int, t: float, code: int | None) -> None:
-        if rank in self._running:
-            self._running.discard(rank)
-            self._record(RankExited(t=t, rank=rank, code=code))
-            if code != 0 and not self._failed:
-                self._failed, self._give_up_at = True, now() + _AFTER_FAILURE_S
-
-    def _take_from_rank(self, message: Message, rank: int) -> None:
-        if message.body["event"] == "exit":
-            self._take_exit(rank, message.t, message.body["code"])
-        elif report := workload.parse_output(message.body["text"], rank, message.t):
-            self._record(report)
-            if isinstance(report, StepFinished):
-                self._take_step(report)
-        else:
-            self._log(rank, message.body["text"])
-
-    def _take_step(self, report: StepFinished) -> None:
-        if not self._failed:
-            self._give_up_at = report.t + self._trial.job.hang_limit_s
-        self._schedule.see_step(report)
+            self.ranks.take_exit(self._trial.job.nodes.index(host), change.t, None)

@@ -1,53 +1,103 @@
-"""How a workload is launched, and what its output means."""
+"""How a job is launched, and what it needs to be."""
 
-import json
+import shlex
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
 
-from pydantic import ValidationError
-
-from ibtestbed.campaign.plan import Trial
+from ibtestbed.campaign.plan import Job, Trial
+from ibtestbed.errors import InputError
 from ibtestbed.labs.lab import Lab
-from ibtestbed.store.records import RankConnected, StepFinished, Weights
 
-_Report = RankConnected | StepFinished | Weights
-_REPORTS: dict[str, type[_Report]] = {
-    "step": StepFinished,
-    "backend": RankConnected,
-    "weights_sha256": Weights,
-}
+_NOT_OPTIONS = {"target_accuracy"}
 
 
 def launch_order(lab: Lab, trial: Trial, rank: int) -> dict[str, object]:
-    """The variables are torchrun's. Ranks meet on the management network, and then talk over the fabric."""
     job = trial.job
-    options = {
-        "steps": job.steps,
-        "batch-size": job.batch_size,
-        "learning-rate": job.learning_rate,
-        "seed": trial.workload_seed,
-        "timeout": job.timeout_s,
-    }
-    env = {
-        "RANK": rank,
-        "LOCAL_RANK": 0,
-        "WORLD_SIZE": len(job.nodes),
-        "MASTER_ADDR": lab.hosts[job.nodes[0]].address,
-        "MASTER_PORT": lab.hosts[job.nodes[0]].port,
-        "GLOO_SOCKET_IFNAME": lab.hosts[job.nodes[rank]].interface,
-    }
+    first = lab.hosts[job.nodes[0]]
+    # Ranks meet on the management network, and then talk over the fabric.
+    env: dict[str, object] = {"RANK": rank, "LOCAL_RANK": 0, "WORLD_SIZE": len(job.nodes)}
+    env |= {"MASTER_ADDR": first.address, "MASTER_PORT": first.port} | _transport(lab, job, job.nodes[rank])
+    if job.is_own:
+        # torchrun takes each of its options from such a variable.
+        env |= {"PET_NNODES": len(job.nodes), "PET_NODE_RANK": rank}
+        env |= {"PET_MASTER_ADDR": first.address, "PET_MASTER_PORT": first.port}
+        env |= {"PYTHONUNBUFFERED": 1, "PYTHONFAULTHANDLER": 1, "IBTESTBED_SEED": trial.workload_seed}
+        env |= {"IBTESTBED_TIMEOUT_S": job.timeout_s} | job.settings["env"]
+        argv = job.settings["command"]
+    else:
+        env |= {} if job.has_gpus else {"CUDA_VISIBLE_DEVICES": ""}
+        env |= {"HF_HUB_OFFLINE": 1} if lab.is_local else {}
+        settings = job.settings | {"seed": trial.workload_seed, "timeout": job.timeout_s}
+        argv = [word for key, value in settings.items() if key not in _NOT_OPTIONS for word in _option(key, value)]
     return {
         "trial": trial.id,
         "rank": rank,
-        "program": f"{job.workload}.py",
-        "arguments": [f"--{name}={value}" for name, value in options.items()],
+        "module": None if job.is_own else job.workload,
+        "argv": argv,
+        "folder": job.folder,
         "env": {name: str(value) for name, value in env.items()},
+        "rendezvous_port": first.port,
     }
 
 
-def parse_output(line: str, rank: int, t: float) -> _Report | None:
-    """None for a line that belongs in the rank's log."""
-    try:
-        values = json.loads(line) if line.startswith("{") else {}
-        kind = next((kind for key, kind in _REPORTS.items() if key in values), None)
-        return kind.model_validate(values | {"rank": rank, "t": t}) if kind else None
-    except (json.JSONDecodeError, ValidationError):
-        return None
+def _option(key: str, value: Any) -> list[str]:
+    name = key.replace("_", "-")
+    if isinstance(value, bool):
+        return [f"--{name}" if value else f"--no-{name}"]
+    return [f"--{name}", *map(str, value)] if isinstance(value, list) else [f"--{name}={value}"]
+
+
+def _transport(lab: Lab, job: Job, name: str) -> dict[str, object]:
+    """To NCCL, a name is a prefix unless it follows ``=``. At the level INFO it says which network it chose."""
+    host, port = lab.hosts[name], lab.topology.job_port(name)
+    env: dict[str, object] = {
+        "GLOO_SOCKET_IFNAME": host.interface,
+        "NCCL_DEBUG": "INFO",
+        "NCCL_DEBUG_SUBSYS": "INIT,NET",
+    }
+    if job.path == "ip":
+        return env | {"NCCL_NET": "Socket", "NCCL_SOCKET_IFNAME": f"={host.interface}"}
+    env["NCCL_IB_HCA"] = f"={lab.topology.by_name[port.node].device}:{port.number}"
+    optional = {
+        "NCCL_SOCKET_IFNAME": f"={host.management_interface}" if host.management_interface else None,
+        "NCCL_IB_TIMEOUT": job.ib_timeout,
+        "NCCL_IB_RETRY_CNT": job.retry_count,
+    }
+    return env | {variable: value for variable, value in optional.items() if value is not None}
+
+
+def require_files(lab: Lab, trials: Iterable[Trial]) -> None:
+    """The user's files are not copied to the nodes."""
+    wanted: dict[str, set[Path]] = {}
+    for job in {trial.job for trial in trials}:
+        for host in job.nodes if job.folder else ():
+            wanted.setdefault(host, set()).update(Path(job.folder or "", file) for file in job.files)
+    for host, files in sorted(wanted.items()):
+        if lab.is_local:
+            missing = [str(file) for file in sorted(files) if not file.exists()]
+        else:
+            script = "; ".join(f"[ -e {name} ] || echo {name}" for name in map(shlex.quote, map(str, sorted(files))))
+            answer = lab.hosts[host].shell.run(["sh", "-c", script]).text.splitlines()
+            missing = [str(file) for file in sorted(files) if str(file) in answer]
+        if missing:
+            where = "" if lab.is_local else f" on {host}. Every node needs it at that path"
+            raise InputError(f"The workload needs {missing[0]}, which is not there{where}. Its `folder` says where.")
+
+
+def fetch_models(lab: Lab, trials: Iterable[Trial]) -> None:
+    """Into Hugging Face's own cache, for hosts that share it and cannot reach the hub."""
+    jobs = {trial.job for trial in trials if trial.job.serves and lab.is_local}
+    names = {job.settings["model"] for job in jobs if job.settings["model"] not in job.files}
+    for name in sorted(name for name in names if "/" in name):
+        try:
+            from huggingface_hub import snapshot_download
+        except ImportError:
+            raise InputError(f"{name} needs the optional packages: in a clone, pip install '.[hf]'") from None
+        try:
+            snapshot_download(
+                name, allow_patterns=["*.json", "*.safetensors", "*.txt", "*.model"], ignore_patterns="*/*"
+            )
+        except Exception as error:  # Its errors have no common base.
+            why = " ".join(str(error).split())[:300]
+            raise InputError(f"Cannot fetch {name} from Hugging Face. A folder begins with ./ or /. {why}") from None

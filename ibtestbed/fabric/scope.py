@@ -36,6 +36,7 @@ class Manager:
 @dataclass(frozen=True, kw_only=True)
 class Equipment:
     is_root: bool = True
+    has_gpu: bool = False  # And a PyTorch that can use it.
     programs: Collection[str] = ()  # Of those that only some faults need.
     address: str = ""  # On the management network.
     manager: Manager | None = None

@@ -56,7 +56,7 @@ class NodePause(OnRank):
 
 
 class SilentCorruption(OnRank):
-    """Flips bits in the gradients that the host's rank sends, where no checksum sees it."""
+    """Flips bits in the tensors that the host's rank sends, where no checksum sees it. A `command` refuses it."""
 
     ways: ClassVar = (ways.FLIPS,)
     signature: ClassVar = "none"

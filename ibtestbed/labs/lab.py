@@ -18,6 +18,7 @@ class Host:
     name: str
     shell: Shell  # The agent's.
     address: str  # On the management network.
+    management_interface: str = ""
     port: int = 29500  # Free, for a job's ranks to meet at.
     interface: str  # The IPoIB interface that jobs use.
     python: str  # The agent's.
@@ -53,6 +54,7 @@ class Lab:
     lease_s: float  # How long the nodes go on with no word from the controller.
     link_up_s: float  # How long a link may take to come back.
     slowness: float = 1.0  # Stretches the time between readings, and the time that a job has to start.
+    is_local: bool = False  # Its hosts have the controller's files, and no internet.
     is_shared: bool = False  # A fault may reach other people.
     masters: Sequence[Port] = field(default_factory=tuple)  # Where each subnet's manager is, on a shared lab.
     ends_at: float | None = None  # When the Slurm job's time is up.

@@ -1,4 +1,4 @@
-"""A trial's timeline, as a figure for plotly.js."""
+"""A trial's figures, for plotly.js."""
 
 import html
 from typing import Any
@@ -6,72 +6,155 @@ from typing import Any
 import numpy as np
 
 from ibtestbed.analysis.progress import Floats
+from ibtestbed.analysis.requests import Requests
 from ibtestbed.analysis.timeline import Timeline
 
 JOB, HIT, QUIET = "#1f6fb2", "#c8372d", "#9aa5b1"
+_LATE, _WRONG = "#e0a020", "#7b4fa3"
 _MOST_POINTS = 1500
-_STEP_TICKS_MS = [digit * 10**power for power in range(7) for digit in (1, 3)]
+_MOST_BARS = 80
+_TICKS_MS = [digit * 10**power for power in range(7) for digit in (1, 3)]
+_LAYOUT = {
+    "margin": {"l": 70, "r": 10, "t": 30, "b": 45},
+    "font": {"family": "system-ui, sans-serif", "size": 12},
+    "legend": {"orientation": "h", "y": 1, "yanchor": "bottom"},
+    "hoverlabel": {"namelength": -1},
+    "barmode": "stack",
+}
+
+Trace = dict[str, Any]
 
 
-def _trace(x: Floats, y: Floats, axis: str, name: str, colour: str, **style: object) -> dict[str, Any]:
+def _line(x: Floats, y: Floats, name: str, colour: str, **style: object) -> Trace:
     """A long series keeps the highest point of each stretch, so that no stall is smoothed away."""
     stride = max(1, -(-len(y) // _MOST_POINTS))
     kept = [start + int(np.argmax(y[start : start + stride])) for start in range(0, len(y), stride)]
     return {
         "x": [round(float(x[index]), 3) for index in kept],
         "y": [float(f"{y[index]:.4g}") if np.isfinite(y[index]) else None for index in kept],
-        "yaxis": axis,
         "name": html.escape(name),  # plotly.js reads tags in its labels.
-        "mode": "lines",
+        "mode": "lines+markers" if len(y) < 15 and "shape" not in style else "lines",
+        "marker": {"size": 4},
         "line": {"color": colour, "width": 1.3, **style},
         "showlegend": False,
     }
 
 
+def _axis(title: str, **more: object) -> dict[str, Any]:
+    return {"title": {"text": title}, **more}
+
+
+def _shown(timeline: Timeline, baseline: Timeline | None) -> list[tuple[Timeline, str, str]]:
+    behind = [(baseline, "baseline", QUIET)] if baseline and baseline is not timeline else []
+    return [*behind, (timeline, "this trial", JOB)]
+
+
+def _fates(requests: Requests, origin: float, rate_per_s: float) -> list[Trace]:
+    """By when they were due. A wrong answer is drawn as wrong, timely or not."""
+    each_bar = max(1, round(rate_per_s / 2), -(-len(requests.due) // _MOST_BARS))
+    starts = np.arange(0, len(requests.due), each_bar)
+    right = ~requests.is_wrong & ~requests.is_lost
+    fates = [
+        ("timely", right & requests.is_timely, JOB),
+        ("late", right & ~requests.is_timely, _LATE),
+        ("wrong", requests.is_wrong, _WRONG),
+        ("lost", requests.is_lost, HIT),
+    ]
+    bars = {"type": "bar", "x": (requests.due[starts] - origin).round(3).tolist(), "offset": 0}
+    return [
+        bars | {"y": np.add.reduceat(chosen.astype(int), starts).tolist(), "name": name, "marker": {"color": colour}}
+        for name, chosen, colour in fates
+    ]
+
+
 def timeline_figure(timeline: Timeline, baseline: Timeline | None) -> dict[str, Any]:
-    traces = []
-    shown = [(baseline, "baseline", QUIET)] if baseline and baseline is not timeline else []
-    for each, name, colour in [*shown, (timeline, "this trial", JOB)]:
-        at_s = each.progress.finished_s
-        traces.append(
-            _trace(at_s, each.progress.step_times_s * 1000, "y", name, colour, shape="vh") | {"showlegend": True}
-        )
-        traces.append(_trace(at_s, each.losses, "y2", name, colour))
+    """Panels on one time axis. One with nothing to show is left out."""
+    times, losses, accuracies, cables = (list[Trace]() for _ in range(4))
+    for each, name, colour in _shown(timeline, baseline):
+        if each.requests:
+            line = _line(each.requests.due - each.origin, each.requests.latency_s * 1000, name, colour)
+        else:
+            step_ms = each.progress.step_times_s / each.steps.strides * 1000
+            line = _line(each.progress.finished_s, step_ms, name, colour, shape="vh")
+        times.append(line | {"showlegend": True})
+        for lines, curve in [
+            (losses, each.steps.losses(each.origin)),
+            (accuracies, each.steps.accuracies(each.origin)),
+        ]:
+            lines.append(_line(curve.at_s, curve.values, name, colour))
     hit = {cable for fault in timeline.faults for cable in fault.cables}
     for cable, traffic in sorted(timeline.traffic.items(), key=lambda item: item[0] in hit):
         colour, width = (HIT, 2.2) if cable in hit else (JOB, 0.7)
-        trace = _trace(traffic.at_s[1:], traffic.rates() * 8e-6, "y3", str(cable), colour, shape="vh", width=width)
-        traces.append(trace | {"showlegend": cable in hit})
-    shade = {
-        "type": "rect",
-        "yref": "paper",
-        "y0": 0,
-        "y1": 1,
-        "fillcolor": HIT,
-        "opacity": 0.12,
-        "line": {"width": 0},
-    }
+        line = _line(traffic.at_s[1:], traffic.rates() * 8e-6, str(cable), colour, shape="vh", width=width)
+        cables.append(line | {"showlegend": cable in hit})
+    job, requests = timeline.trial.job, timeline.requests
+    panels = [
+        (times, _axis("latency (ms)" if requests else "step time (ms)", type="log", tickvals=_TICKS_MS)),
+        (_fates(requests, timeline.origin, job.settings["rate"]) if requests else [], _axis("requests due")),
+        (losses, _axis("loss", rangemode="tozero")),
+        (accuracies, _axis("accuracy", tickformat=".0%")),
+        (cables, _axis("traffic (Mb/s)", rangemode="tozero")),
+    ]
+    panels = [panel for panel in panels if any(trace["x"] for trace in panel[0])]
+    shade = {"type": "rect", "yref": "paper", "y0": 0, "y1": 1, "fillcolor": HIT, "opacity": 0.12, "line": {"width": 0}}
     shapes = [
         shade | {"x0": fault.phases_s["started"], "x1": fault.phases_s.get("reverted", timeline.progress.end_s)}
         for fault in timeline.faults
         if "started" in fault.phases_s
     ]
     end_s = max(timeline.progress.end_s, baseline.progress.end_s if baseline else 0.0, 0.1)
-    layout = {
-        "height": 430,
-        "margin": {"l": 70, "r": 10, "t": 30, "b": 45},
-        "font": {"family": "system-ui, sans-serif", "size": 12},
-        "legend": {"orientation": "h", "y": 1, "yanchor": "bottom"},
-        "hoverlabel": {"namelength": -1},
-        "shapes": shapes,
-        "xaxis": {"title": {"text": "seconds from the first step"}, "anchor": "y3", "range": [0, end_s]},
-        "yaxis": {
-            "title": {"text": "step time (ms)"},
-            "domain": [0.68, 1],
-            "type": "log",
-            "tickvals": _STEP_TICKS_MS,
-        },
-        "yaxis2": {"title": {"text": "loss"}, "domain": [0.37, 0.62], "rangemode": "tozero"},
-        "yaxis3": {"title": {"text": "cable traffic (Mb/s)"}, "domain": [0, 0.31], "rangemode": "tozero"},
+    since = f"the first {job.unit}" if len(timeline.progress.finished_s) else "the launch"
+    count, data = max(1, len(panels)), []
+    layout = _LAYOUT | {"height": 85 + 120 * count, "shapes": shapes}
+    layout["xaxis"] = _axis(f"seconds from {since}", anchor=f"y{count}", range=[0, end_s])
+    for number, (traces, axis) in enumerate(panels, 1):
+        layout[f"yaxis{number}"] = axis | {"domain": [1 - number / count, 1 - (number - 0.86) / count]}
+        data += [trace | {"yaxis": f"y{number}"} for trace in traces]
+    return {"data": data, "layout": layout}
+
+
+def behaviour_figure(timeline: Timeline, baseline: Timeline | None) -> dict[str, Any] | None:
+    """Panels side by side: learning against steps and each rank's time, or how the latencies are spread."""
+    losses, accuracies, spread = (list[Trace]() for _ in range(3))
+    for each, name, colour in _shown(timeline, baseline):
+        for lines, curve, dash in [
+            (losses, each.steps.losses(0), "solid"),
+            (losses, each.steps.held_out_losses(0), "dot"),
+            (accuracies, each.steps.accuracies(0), "solid"),
+        ]:
+            lines.append(_line(curve.steps, curve.values, name + ", held out" * (dash == "dot"), colour, dash=dash))
+        if each.requests:
+            answered_ms = np.sort(each.requests.latency_s)[: len(each.requests.answers)] * 1000
+            shares = np.arange(1, len(answered_ms) + 1) / len(each.requests.due)
+            spread.append(_line(answered_ms, shares, name, colour, shape="hv"))
+    ranks = timeline.steps.rank_times()
+    bars = {"type": "bar", "x": [html.escape(rank.node) for rank in ranks]}
+    shares_of_time = [
+        bars | {"name": "compute", "y": [round(rank.compute_s, 3) for rank in ranks], "marker": {"color": JOB}},
+        bars | {"name": "wait", "y": [round(rank.wait_s, 3) for rank in ranks], "marker": {"color": QUIET}},
+    ]
+    panels = [
+        (losses, _axis("step"), _axis("loss (dotted: held out)", rangemode="tozero")),
+        (accuracies, _axis("step"), _axis("held-out accuracy", tickformat=".0%")),
+        (shares_of_time, _axis("rank's node", type="category"), _axis("seconds")),
+        (
+            spread,
+            _axis("latency (ms)", type="log", tickvals=_TICKS_MS),
+            _axis("share answered", tickformat=".0%", range=[0, 1.02]),
+        ),
+    ]
+    panels = [panel for panel in panels if any(trace["x"] for trace in panel[0])]
+    data: list[Trace] = []
+    layout = _LAYOUT | {
+        "height": 240,
+        "legend": {"orientation": "h", "y": 1, "yanchor": "bottom", "x": 1, "xanchor": "right"},
     }
-    return {"data": traces, "layout": layout}
+    for number, (traces, x_axis, y_axis) in enumerate(panels, 1):
+        width = 1.08 / len(panels)
+        layout[f"xaxis{number}"] = x_axis | {
+            "domain": [(number - 1) * width, number * width - 0.08],
+            "anchor": f"y{number}",
+        }
+        layout[f"yaxis{number}"] = y_axis | {"anchor": f"x{number}"}
+        data += [trace | {"xaxis": f"x{number}", "yaxis": f"y{number}"} for trace in traces]
+    return {"data": data, "layout": layout} if panels else None

@@ -3,22 +3,32 @@
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
+from math import inf
 from statistics import median
 
 from ibtestbed.analysis.exposure import job_paths
 from ibtestbed.analysis.summary import Summary, TrialSummary
 from ibtestbed.analysis.timeline import Timeline
-from ibtestbed.campaign.plan import BASELINE
+from ibtestbed.campaign.plan import BASELINE, Job
 from ibtestbed.fabric.targets import BUSIEST
 from ibtestbed.fabric.topology import Topology
 from ibtestbed.report.table import baseline_pairs, values
-from ibtestbed.units import show_seconds, show_share
+from ibtestbed.units import show_rate, show_seconds, show_share
 
+_RESULTS = {"infer": "answers", "collective": "results"}
 _UNEXPOSED = "hit no cable that carried the job's traffic"
-_WEIGHTS = {
-    "identical": "The final weights were bit for bit the baseline's",
-    "within_tolerance": "The final weights were within tolerance of the baseline's, but not identical",
-    "diverged": "The final weights diverged from the baseline's",
+_CAUSES = {
+    "killed": "rank {} was killed",
+    "retries_exceeded": "a queue pair of rank {} ran out of retries",
+    "collective_timeout": "a collective timed out, first on rank {}",
+    "nan": "rank {} met a NaN",
+    "error": "rank {} ended with an error",
+    "peer_lost": "rank {} lost a peer",
+}
+_INTEGRITY = {
+    "identical": "The {} were bit for bit the baseline's",
+    "within_tolerance": "The {} were within tolerance of the baseline's, but not identical",
+    "diverged": "The {} diverged from the baseline's",
 }
 
 
@@ -34,9 +44,10 @@ def findings(summary: Summary, timelines: dict[str, Timeline], topology: Topolog
     found = []
     for title, trials in summary.by_title().items():
         valid = [trial for trial in trials if trial.valid]
-        sentences = list(_outcomes(valid))
+        job = timelines[trials[0].id].trial.job
+        sentences = [*_outcomes(valid, job), *_requests(valid)]
         if trials[0].scenario == BASELINE:
-            sentences += _baseline(valid)
+            sentences += _baseline(valid, job)
         elif valid:
             chosen = {cable for trial in valid for f in trial.faults if f.target == BUSIEST for cable in f.cables}
             sentences[:0] = [f"The busiest cable was {' or '.join(sorted(chosen))}."] if chosen else []
@@ -46,7 +57,7 @@ def findings(summary: Summary, timelines: dict[str, Timeline], topology: Topolog
         setup = "; ".join(fault.text for fault in faults[:3]) + (
             f"; and {len(faults) - 3} more" if len(faults) > 3 else ""
         )
-        found.append(Finding(title, setup or "no fault", sentences, list(warnings(summary, trials))))
+        found.append(Finding(title, setup or f"no fault; {job.text}", sentences, list(warnings(summary, trials))))
     return found
 
 
@@ -56,6 +67,13 @@ def warnings(summary: Summary, trials: list[TrialSummary]) -> Iterator[str]:
         if not trial.valid:
             yield f"Trial {trial.id} is invalid and left out: {trial.invalid_reason}."
             continue
+        if (
+            (load := trial.requests)
+            and trial.scenario == BASELINE
+            and load.rate_per_s > (load.capacity_per_s or inf) / 4
+        ):
+            rates = f"{show_rate(load.rate_per_s)} is over a quarter of the {show_rate(load.capacity_per_s)}"
+            yield f"In {trial.id}, the rate of {rates} that the service took one at a time, so a backlog may linger."
         notes = Counter(
             (f"{fault.kind} on {fault.target}", _UNEXPOSED if fault.verified else "never fired: the job ended first")
             for fault in trial.faults
@@ -72,17 +90,30 @@ def _some(count: int, trials: int) -> str:
     return "" if trials == 1 else " in every trial" if count == trials else f" in {count} of {trials} trials"
 
 
-def _outcomes(trials: list[TrialSummary]) -> Iterator[str]:
-    for outcome in dict.fromkeys(trial.outcome for trial in trials):
-        ended = [trial for trial in trials if trial.outcome == outcome]
-        after = "" if outcome == "completed" else f" after {median(values(ended, 'steps')):.0f} steps"
-        yield f"The job {outcome}{after}{_some(len(ended), len(trials))}."
+def _outcomes(trials: list[TrialSummary], job: Job) -> Iterator[str]:
+    for outcome, cause in dict.fromkeys((trial.outcome, trial.cause) for trial in trials):
+        ended = [trial for trial in trials if (trial.outcome, trial.cause) == (outcome, cause)]
+        steps = median(values(ended, "steps"))
+        after = f" after {steps:.0f} {job.unit}s" if steps and outcome != "completed" else ""
+        ranks = " or ".join(map(str, sorted(set(values(ended, "cause_rank")))))
+        why = f": {_CAUSES[cause].format(ranks)}" if cause else ""
+        yield f"The job {outcome}{after}{_some(len(ended), len(trials))}{why}."
+    if trials and not values(trials, "stall_s"):
+        yield f"It reported no steps, and ran for {show_seconds(median(values(trials, 'duration_s')))}."
 
 
-def _baseline(trials: list[TrialSummary]) -> Iterator[str]:
-    if accuracies := values(trials, "accuracy"):
-        step = show_seconds(median(values(trials, "latency_s.p50")))
-        yield f"It reached {show_share(median(accuracies))} held-out accuracy, and a step took {step}."
+def _requests(trials: list[TrialSummary]) -> Iterator[str]:
+    if served := [trial.requests for trial in trials if trial.requests]:
+        fates = ("due", "late", "lost", "wrong")
+        due, late, lost, wrong = (sum(getattr(each, fate) for each in served) for fate in fates)
+        yield f"Of {due:,} requests, {late:,} were answered late, {wrong:,} wrongly, and {lost:,} not at all."
+
+
+def _baseline(trials: list[TrialSummary], job: Job) -> Iterator[str]:
+    if (accuracies := values(trials, "accuracy")) and not trials[0].collectives:
+        yield f"Its held-out accuracy was {show_share(median(accuracies))}."
+    if times := values(trials, "latency_s.p50"):
+        yield f"A {job.unit} took {show_seconds(median(times))}."
 
 
 def _rerouting(timelines: list[Timeline], topology: Topology) -> Iterator[str]:
@@ -108,8 +139,10 @@ def _recovered_in_place(trial: TrialSummary) -> bool:
 
 
 def _cost(summary: Summary, trials: list[TrialSummary], first: Timeline) -> Iterator[str]:
+    if not values(trials, "stall_s"):
+        return
     sentence = f"The longest stall was {show_seconds(median(values(trials, 'stall_s')))}"
-    if len(trials) == 1 and first.progress.completed:
+    if len(trials) == 1 and first.progress.completed and len(first.progress.finished_s):
         slowest = first.progress.step_times_s.argmax()
         sentence += f" (at {first.progress.finished_s[slowest] - first.progress.step_times_s[slowest]:.1f} s)"
     if ratios := [own / base for own, base in baseline_pairs(summary, trials, "throughput_per_s") if base]:
@@ -129,6 +162,7 @@ def _cost(summary: Summary, trials: list[TrialSummary], first: Timeline) -> Iter
     if lost := [base - own for own, base in baseline_pairs(summary, trials, "accuracy") if own != base]:
         change = f"{abs(median(lost)) * 100:.1f} points {'below' if median(lost) > 0 else 'above'}"
         yield f"Its accuracy was {change} the baseline's{_some(len(lost), len(trials))}."
-    for integrity, sentence in _WEIGHTS.items():
+    results = _RESULTS.get(first.trial.job.workload, "final weights")
+    for integrity, sentence in _INTEGRITY.items():
         if count := sum(trial.integrity == integrity for trial in trials):
-            yield f"{sentence}{_some(count, len(trials))}."
+            yield f"{sentence.format(results)}{_some(count, len(trials))}."

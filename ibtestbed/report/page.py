@@ -24,14 +24,16 @@ def render(info: RunInfo, summary: Summary, timelines: list[Timeline]) -> str:
     for trial in summary.trials:
         timeline = by_id[trial.id]
         effective = [fault for fault in timeline.faults if "effective" in fault.phases_s and fault.cables]
-        broken = np.flatnonzero(~np.isfinite(timeline.losses))
+        losses, baseline = timeline.steps.losses(0), by_id.get(trial.baseline_id)
         trials.append(
             {
                 "summary": trial,
-                "figure": charts.timeline_figure(timeline, by_id.get(trial.baseline_id)),
+                "job": timeline.trial.job,
+                "figure": charts.timeline_figure(timeline, baseline),
+                "behaviour": charts.behaviour_figure(timeline, baseline),
                 "maps": [fabric_map.fault_map(timeline, fault, topology) for fault in effective[:_MOST_MAPS]],
                 "maps_left_out": len(effective[_MOST_MAPS:]),
-                "first_nonfinite_step": int(broken[0]) + 2 if len(broken) else None,
+                "first_nonfinite_step": next(map(int, losses.steps[~np.isfinite(losses.values)]), None),
             }
         )
     environment = jinja2.Environment(
@@ -40,7 +42,7 @@ def render(info: RunInfo, summary: Summary, timelines: list[Timeline]) -> str:
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
     )
-    environment.filters |= {"seconds": units.show_seconds, "share": units.show_share}
+    environment.filters |= {"seconds": units.show_seconds, "share": units.show_share, "rate": units.show_rate}
     return environment.get_template("report.html").render(
         info=info,
         summary=summary,

@@ -13,8 +13,8 @@ from ibtestbed.units import show_rate, show_seconds, show_share
 # Each column's heading, its measure, and how to show it.
 COLUMNS: dict[str, tuple[str, Callable[[float | None], str]]] = {
     "Accuracy": ("accuracy", show_share),
-    "Step p50": ("latency_s.p50", show_seconds),
-    "Step p99": ("latency_s.p99", show_seconds),
+    "Latency p50": ("latency_s.p50", show_seconds),
+    "Latency p99": ("latency_s.p99", show_seconds),
     "Throughput": ("throughput_per_s", show_rate),
     "Availability": ("availability", show_share),
     "Stall": ("stall_s", show_seconds),

@@ -6,15 +6,18 @@ from influxdb_client import Point
 
 from ibtestbed.campaign.plan import Trial
 from ibtestbed.store.records import (
+    Evaluated,
     Event,
     FaultChanged,
     PortSample,
+    RequestEnded,
     RunInfo,
     StepFinished,
     TrialEnded,
     TrialStarted,
 )
 
+_NOT_FIELDS = {"t", "event", "rank", "collectives", "answer", "checksum"}
 _LARGEST_INTEGER = 2**63 - 1  # InfluxDB 1.x has no unsigned type.
 
 
@@ -31,11 +34,11 @@ def to_line(info: RunInfo, trial: Trial, record: Event | PortSample) -> str | No
             tags |= {"peer": peer.node, "peer_port": peer.number}
             fields = {"state": record.state, "rate": record.rate_gbps}
             fields |= {counter: min(value, _LARGEST_INTEGER) for counter, value in record.counters.items()}
-        case StepFinished():
+        case StepFinished() | Evaluated() | RequestEnded():
             name = "workload"
             tags |= {"scenario": trial.scenario, "rank": record.rank}
             fields = {}
-            for field, value in record.model_dump(exclude={"t", "event", "rank"}, exclude_none=True).items():
+            for field, value in record.model_dump(exclude=_NOT_FIELDS, exclude_none=True).items():
                 # InfluxDB has no NaN or infinity, and its client would drop the field in silence.
                 fields |= {field: value} if math.isfinite(value) else {f"{field}_nonfinite": str(value)}
         case FaultChanged():

@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from ibtestbed.campaign.expect import Cause
 from ibtestbed.campaign.plan import Plan
 from ibtestbed.fabric.topology import Cable, Port
 
@@ -63,34 +64,108 @@ class Routing(Timed):
     tables: dict[str, dict[int, int]]  # switch -> LID -> port
 
 
+class JobLaunched(Timed):
+    event: Literal["job_launched"] = "job_launched"
+
+
 class RankConnected(Timed):
     event: Literal["rank_connected"] = "rank_connected"
     rank: int
     backend: str
+    network: str | None = None  # As NCCL names it.
+
+
+class Flow(Record):
+    """The TCP connections of a rank from one of its addresses to one of another host's."""
+
     interface: str
+    on_fabric: bool
+    address: str
+    peer: str
+    bytes: int  # Both ways, so far.
+
+
+class RankFlows(Timed):
+    event: Literal["rank_flows"] = "rank_flows"
+    rank: int
+    flows: tuple[Flow, ...]
+
+
+class CollectiveTime(Record):
+    operation: str
+    size_bytes: int
+    time_s: float
+    wrong: int  # Numbers in the result.
 
 
 class StepFinished(Timed):
     event: Literal["step"] = "step"
     rank: int
     step: int
-    step_time_s: float
+    step_time_s: float | None = None
+    compute_s: float | None = None
     samples: int
-    loss: float
-    accuracy: float | None = None
+    loss: float | None = None
+    collectives: tuple[CollectiveTime, ...] | None = None
+
+
+class Evaluated(Timed):
+    """On held-out data, after the step."""
+
+    event: Literal["evaluated"] = "evaluated"
+    rank: int
+    step: int
+    accuracy: Annotated[float, Field(ge=0, le=1)]
+    held_out_loss: float | None = None
+
+
+class Calibrated(Timed):
+    event: Literal["calibrated"] = "calibrated"
+    rank: int
+    capacity_per_s: float  # One request at a time.
+
+
+class RequestEnded(Timed):
+    """One with no latency was given up."""
+
+    event: Literal["request"] = "request"
+    rank: int
+    request: int
+    tries: int
+    latency_s: float | None = None
+    first_token_s: float | None = None
+    answer: tuple[int, ...] | None = None  # A class, or tokens.
+    right: bool | None = None
+    checksum: int | None = None  # Of the model's outputs.
 
 
 class Weights(Timed):
     event: Literal["weights"] = "weights"
     rank: int
     weights_sha256: str
-    weights_sketch: tuple[float, ...]
+    weights_sketch: tuple[float, ...] = ()
+
+
+class Symptom(Timed):
+    """The first line of a rank's log that points to that cause."""
+
+    event: Literal["symptom"] = "symptom"
+    rank: int
+    cause: Cause
+    text: str
+
+
+class RankStack(Timed):
+    event: Literal["stack"] = "stack"
+    rank: int
+    text: str
 
 
 class RankExited(Timed):
     event: Literal["rank_exited"] = "rank_exited"
     rank: int
     code: int | None = None  # Negative for a signal.
+    stopped: bool = False  # By the testbed, once the trial was over.
 
 
 class FaultPlanned(Timed):
@@ -119,9 +194,16 @@ class TrialEnded(Timed):
 Event = Annotated[
     TrialStarted
     | Routing
+    | JobLaunched
     | RankConnected
+    | RankFlows
     | StepFinished
+    | Evaluated
+    | Calibrated
+    | RequestEnded
     | Weights
+    | Symptom
+    | RankStack
     | RankExited
     | FaultPlanned
     | FaultChanged

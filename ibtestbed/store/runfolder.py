@@ -136,11 +136,13 @@ class RunFolder:
 
     def trials(self, info: RunInfo) -> Iterator[TrialRecord]:
         """The last attempt at each that was started, in order."""
-        for trial in info.plan.trials:
-            for attempt, folder in reversed(list(enumerate(self._attempts(trial), 1))):
-                if events := _read_lines(folder / _EVENTS, _EVENT):
-                    yield TrialRecord(trial, events, _read_lines(folder / _COUNTERS, _SAMPLE), attempt)
-                    break
+        return filter(None, map(self.trial, info.plan.trials))
+
+    def trial(self, trial: Trial) -> TrialRecord | None:
+        for attempt, folder in reversed(list(enumerate(self._attempts(trial), 1))):
+            if events := _read_lines(folder / _EVENTS, _EVENT):
+                return TrialRecord(trial, events, _read_lines(folder / _COUNTERS, _SAMPLE), attempt)
+        return None
 
 
 def _read_lines(file: Path, adapter: TypeAdapter[_Line]) -> list[_Line]:

@@ -2,7 +2,7 @@
 - name: Arm bit_errors
   hosts: "{{ ibtestbed_fault_hosts | default([]) }}"
   gather_facts: false
-  vars_files: [shared/packets.yml]
+  vars_files: [shared/background.yml, shared/packets.yml]
   vars:
     on_the_twin: nftables
     settings:

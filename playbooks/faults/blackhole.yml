@@ -2,7 +2,7 @@
 - name: Arm blackhole
   hosts: "{{ ibtestbed_fault_hosts | default([]) }}"
   gather_facts: false
-  vars_files: [shared/packets.yml]
+  vars_files: [shared/background.yml, shared/packets.yml]
   vars:
     on_the_twin: "{{ 'a relay' if site.parameters.burst > 1 else 'nftables' }}"
     settings:

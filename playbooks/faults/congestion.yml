@@ -3,6 +3,7 @@
 - name: Arm congestion
   hosts: "{{ ibtestbed_fault_hosts | default([]) }}"
   gather_facts: false
+  vars_files: [shared/background.yml]
   vars:
     tcp_port: "{{ 18515 + (64 * site.fault_number + site.flow) % 10000 }}"
     burst_bytes: "{{ site.rate_bps // 8 if site.parameters.pattern == 'bursts' else 0 }}"
@@ -22,9 +23,9 @@
       ibtestbed_fault_step:
         mechanism: "{{ 'competing TCP flows' if site.way == 'flood' else 'ib_write_bw' }}"
         emulated: "{{ site.way == 'flood' }}"
-        inject: "{{ site.agent + ['background', 'start', site.id, site.duration_s, '--'] + commands[site.way] }}"
-        revert: "{{ site.agent + ['background', 'stop', site.id] }}"
-        read: "{{ site.agent + ['background', 'show', site.id] }}"
+        inject: "{{ background_start + commands[site.way] }}"
+        revert: "{{ background_stop }}"
+        read: "{{ background_show }}"
         injected: (?s)^running.*(connected|#bytes)
         reverted: ^absent
         recheck: true

@@ -70,13 +70,3 @@ def test_text_stays_text_in_ansible_and_the_next_call_inherits_none_of_it(bench,
         with pytest.raises(PlaybookError, match="'words' is undefined"):
             ansible.play([play], {})
     assert result["msg"] == words
-
-
-def test_the_workload_runs_under_plain_torchrun():
-    train = str(paths.DATA / "workloads/train.py")
-    argv = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
-    argv += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", train, "--steps=3"]
-    alone = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up; exec "$@"', "sh"]
-    env = {"PATH": paths.search_path(), "GLOO_SOCKET_IFNAME": "lo"}
-    done = subprocess.run([*alone, *argv], env=env, capture_output=True, text=True, check=False)
-    assert done.stdout.count("weights_sha256") == 2, done.stderr

@@ -101,7 +101,7 @@ def test_an_administrator_with_a_vault_in_a_slurm_job(cluster, tmp_path):
 
         bench.await_event(4, phase="effective")
         assert {process.uids().real for process in cluster.processes("agent.pyz watchdog")} == {0}
-        assert {process.uids().real > 0 for process in cluster.processes("forkserver.py")} == {True}
+        assert {process.uids().real > 0 for process in cluster.processes("workloads.pyz")} == {True}
         other.write("hosts.yml", cluster.inventory("student", ["node1", "node2"]))
         refusal = other.finish(other.start_run({}, ["-i", "hosts.yml"]), code=3)
         assert "node1: a campaign of root is running on it" in refusal

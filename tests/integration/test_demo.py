@@ -50,7 +50,8 @@ def test_the_summary_has_the_contracts_keys(demo):
         invalid_reason exposed outcome integrity accuracy weights_sha256 latency_s throughput_per_s availability stall_s
         recovery_s recovery_after_revert_s recovery_status restarts lost_steps faults detections"""
     assert set(keys.split()) <= summary["trials"][1].keys()
-    assert summary["trials"][1]["transport"] == {"path": "ip", "timeout_s": 30, "backend": "gloo", "interface": "ib0"}
+    transport = {key: value for key, value in summary["trials"][1]["transport"].items() if value}
+    assert transport == {"path": "ip", "timeout_s": 30, "backend": "gloo", "interface": "ib0"}
 
 
 def test_the_terminal_has_progress_a_table_and_the_path_but_no_ansible(demo):
@@ -68,7 +69,7 @@ def test_influxdb_had_points_during_the_run_and_has_every_one_after_it(demo):
     events = [event for trial in range(1, 5) for event in demo.lines(trial)]
     samples = [sample for trial in range(1, 5) for sample in demo.lines(trial, "counters.jsonl")]
 
-    stored = query(url, 'SELECT step, loss, "rank" FROM workload')
+    stored = query(url, 'SELECT step, loss, "rank" FROM workload WHERE samples > 0')
     steps = [(e["step"], str(e["rank"]), e["loss"]) for e in events if e["event"] == "step"]
     assert len(steps) == 4 * 4 * 600
     assert sorted((row["step"], row["rank"], row["loss"]) for row in stored) == sorted(steps)
@@ -87,12 +88,13 @@ def test_influxdb_had_points_during_the_run_and_has_every_one_after_it(demo):
 
 def test_the_report_draws_offline_with_no_error(demo, open_report):
     page, problems = open_report(demo.out / "report.html")
-    page.wait_for_function("document.querySelectorAll('.chart .main-svg .scatterlayer').length === 4 * 3")
-    for number, chart in enumerate(page.locator(".chart").all()):
-        for panel in ("xy", "xy2", "xy3"):
+    page.wait_for_function("document.querySelectorAll('.chart .main-svg .scatterlayer').length === 4 * (4 + 2)")
+    for number, chart in enumerate(page.locator(".chart").all()[::2]):
+        for panel in ("xy", "xy2", "xy3", "xy4"):
             line = chart.locator(f".subplot.{panel} .scatterlayer path.js-line").last
             assert line.evaluate("path => path.getTotalLength()") > 500
         assert chart.locator(".shapelayer path").count() == (1 if number else 0)
+    assert page.locator(".chart").nth(1).locator(".barlayer .point").count() == 4 * 2, "each rank's compute and wait"
     assert page.locator("h2").first.inner_text() == "Findings"
     assert "routed around the fault" in page.locator(".finding").nth(1).inner_text()
     assert "no route between them" in page.locator(".finding").nth(2).inner_text()

@@ -25,7 +25,9 @@ def lines(name="cut", loss=0.5):
 
 
 def test_a_nan_loss_is_kept_and_an_outage_costs_the_run_folder_nothing(bench):
-    run = bench.start_run({"lossy": [fault("packet_loss", rate="1%")]}, workload={"learning_rate": 1e12})
+    run = bench.start_run(
+        {"lossy": [fault("packet_loss", rate="1%")]}, workload={"learning_rate": 1e12, "nodes": ["node1", "node3"]}
+    )
     bench.await_event(1, loss="NaN")
     url = bench.influx_url()
     eventually(lambda: query(url, "SELECT loss_nonfinite FROM workload WHERE loss_nonfinite = 'nan'"))
@@ -34,7 +36,7 @@ def test_a_nan_loss_is_kept_and_an_outage_costs_the_run_folder_nothing(bench):
     assert "is not taking points" in output
     assert "The run folder has them all" in output
     for trial in (1, 2):
-        assert sum(event["event"] == "step" for event in bench.lines(trial)) == 4 * 100
+        assert sum(event["event"] == "step" for event in bench.lines(trial)) == 2 * 100
         assert bench.lines(trial, "counters.jsonl")
     assert all(trial["valid"] for trial in bench.trials().values())
     assert "loss was not a finite number" in (bench.out / "report.html").read_text()
@@ -83,7 +85,8 @@ def users_server(tmp_path):
 
 def test_the_environment_selects_the_users_own_server(bench, users_server):
     bench.env |= {"IBTESTBED_INFLUX_URL": users_server, "IBTESTBED_INFLUX_TOKEN": "a-secret-token"}
-    output = bench.finish(bench.start_run({}, steps=20, workload={"nodes": ["node1", "node3"]}))
+    printing = {"name": "command", "command": ["seq", "-f", "loss %g", "20"], "metrics": {"loss": "loss (.*)"}}
+    output = bench.finish(bench.start_run({}, steps=None, workload=printing | {"nodes": ["node1", "node3"]}))
     assert "warning" not in output
     assert not (bench.folder / "home/influxdb").exists()
 

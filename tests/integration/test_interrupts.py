@@ -7,7 +7,10 @@ import pytest
 
 from tests.bench import eventually, fault
 
-SIGNALS = [signal.SIGINT, signal.SIGTERM, signal.SIGKILL]
+
+def each_signal(but_in_soak):
+    numbers = signal.SIGINT, signal.SIGTERM, signal.SIGKILL
+    return [pytest.param(number, marks=[pytest.mark.soak] * (number == but_in_soak)) for number in numbers]
 
 
 def start_mid_fault(bench):
@@ -33,7 +36,7 @@ def assert_reportable(bench, number):
     assert [trial["invalid_reason"] for trial in bench.trials().values()] == [None, "the run was interrupted"]
 
 
-@pytest.mark.parametrize("number", SIGNALS)
+@pytest.mark.parametrize("number", each_signal(signal.SIGTERM))
 def test_a_standing_lab_is_left_with_no_fault(bench, number):
     bench.call("lab", "up")
     own = set(bench.processes())
@@ -48,7 +51,7 @@ def test_a_standing_lab_is_left_with_no_fault(bench, number):
     assert_reportable(bench, number)
 
 
-@pytest.mark.parametrize("number", SIGNALS)
+@pytest.mark.parametrize("number", each_signal(signal.SIGINT))
 def test_a_throwaway_lab_leaves_no_process(bench, number):
     run = start_mid_fault(bench)
     assert bench.processes("opensm")
@@ -72,6 +75,6 @@ def test_what_is_left_when_the_agent_and_the_watchdog_are_killed_too_is_undone(b
     assert not bench.is_healthy()
     reverted = bench.call(*command)
     assert "leaf1:1" in reverted
-    assert "leaf1:2" in reverted
+    assert "node2:1" in reverted
     eventually(bench.is_healthy, 30)
     assert "Nothing was injected" in bench.call("recover")

@@ -97,7 +97,7 @@ def test_a_dry_run_prints_the_timeline_the_commands_and_the_time_and_starts_noth
         ("latency", "1"),
         ("link_down", "2.5"),
     ]
-    assert "003-s-r1: s (delay=2ms), 100 steps" in output
+    assert "003-s-r1: s (delay=2ms), train, mlp, ddp, 100 steps" in output
     assert "inject on sm1: ibportstate -C ibsim0 -P 1 -D 0,1,2 2 disable\n" in output
     assert "revert on sm1: ibportstate -C ibsim0 -P 1 -D 0,1,2 2 on\n" in output
     assert re.search(r"Estimated time: 0:00:\d\d for 3 trials", output)

@@ -12,7 +12,7 @@ def test_names_stay_text_and_a_dead_job_with_a_nan_loss_is_drawn(tmp_path, open_
         madeup.write(tmp_path, plan, madeup.record(plan.trials[0], [0.1] * 100), madeup.with_traffic(dead, {"leaf1:1"}))
     )
     page, problems = open_report(tmp_path / "report.html")
-    page.wait_for_function("document.querySelectorAll('.chart.js-plotly-plot').length === 2")
+    page.wait_for_function("document.querySelectorAll('.chart.js-plotly-plot').length === 4")
     finding = page.locator(".finding").nth(1).inner_text()
     assert finding.startswith(name)
     assert "The job failed after 21 steps" in finding

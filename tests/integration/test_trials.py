@@ -8,7 +8,7 @@ HARMLESS = [fault(target="node1:2", duration="300ms")]
 
 
 def ranks(bench):
-    servers = bench.processes("forkserver.py")
+    servers = bench.processes("workloads.pyz")
     return [process for process in servers if process.parent() in servers and not process.children()]
 
 
@@ -33,11 +33,14 @@ def test_jobs_that_fail_hang_and_crash_leave_nothing_and_spoil_nothing(bench):
     assert all(trial["valid"] for trial in trials.values())
     assert trials["hangs"]["stall_s"] >= 3
     assert (trials["after"]["integrity"], trials["after"]["exposed"]) == ("identical", False)
+    causes = {name: trials[name]["cause"] for name in scenarios}
+    assert causes == {"times-out": "collective_timeout", "hangs": None, "crashes": "killed", "after": None}
+    assert [" in main" in stack for stack in trials["hangs"]["stacks"].values()] == [True] * 4
     assert "Timed out" in "".join(log.read_text() for log in bench.out.glob("trials/002-*/logs/*"))
     assert "recovery_s is null; expected at most 100" in output
     assert "hit no cable that carried the job's traffic" in output
     assert bench.is_healthy()
-    eventually(lambda: not bench.processes("forkserver.py") and not bench.processes("agent.pyz"))
+    eventually(lambda: not bench.processes("workloads.pyz") and not bench.processes("agent.pyz"))
 
 
 def test_whole_switches_are_cut_and_restored_and_a_dead_job_exits_0(bench):

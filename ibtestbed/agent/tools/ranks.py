@@ -7,30 +7,21 @@ import json
 import os
 import signal
 import socket
-from pathlib import Path
 
+from .. import processes
 from ..folder import Folder, write_json
 from ..steps import StepError
 
 
-def _status(pid: int) -> tuple[str, str]:
-    """Its state's letter, and when it started."""
-    try:
-        fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
-    except (FileNotFoundError, ProcessLookupError):
-        return "X", ""
-    return fields[0], fields[19]
-
-
 def enrol(folder: Folder, pid: int, flips: str) -> None:
     """With its start time, so that no later process with its id is taken for it."""
-    write_json(folder.root / "rank.json", [pid, _status(pid)[1], flips]).close()
+    write_json(folder.root / "rank.json", [pid, processes.status(pid)[2], flips]).close()
 
 
 def _find(folder: Folder) -> tuple[str, int, str]:
     with contextlib.suppress(FileNotFoundError, ValueError):  # A power cut can leave it empty.
         pid, started, flips = json.loads((folder.root / "rank.json").read_bytes())
-        state, now_started = _status(pid)
+        state, _, now_started = processes.status(pid)
         if now_started == started and state not in "XZ":
             return "stopped" if state == "T" else "running", pid, flips
     return "gone", 0, ""
@@ -49,8 +40,7 @@ def main(folder: Folder, verb: str, *words: str) -> None:
     if verb == "show" or state == "gone":
         print(state)
     elif verb == "signal":
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(pid, signal.Signals[f"SIG{words[0]}"])
+        processes.signal_all(processes.family(pid), signal.Signals[f"SIG{words[0]}"])
     else:
         try:
             print(_ask(flips, [*words, os.environ.get("IBTESTBED_SEED", "0")]))

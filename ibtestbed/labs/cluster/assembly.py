@@ -12,7 +12,8 @@ from ibtestbed.labs.inventory import Inventory
 from ibtestbed.labs.lab import Host, Lab, node_variables
 
 _OVER_TCP = (
-    "The job uses TCP, which retries with back-off. An RDMA queue pair would retry at a fixed interval, then fail."
+    "On the path ip a job uses TCP, which retries with back-off. "
+    "An RDMA queue pair would retry at a fixed interval, then fail."
 )
 _IN_GUESTS = (
     "This ran in the vm lab. SSH, systemd, OpenSM and the InfiniBand tools are real, the adapters and the switch are "
@@ -71,6 +72,7 @@ def _host(survey: Survey) -> Host:
         name=survey.name,
         shell=survey.shell,
         address=survey.address,
+        management_interface=next((each.name for each in survey.interfaces if survey.address in each.addresses), ""),
         port=survey.free_port,
         interface=survey.job_interface.name if survey.job_interface else "",
         python=survey.sections["python"],

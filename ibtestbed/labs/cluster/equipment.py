@@ -51,6 +51,8 @@ def equipment(topology: Topology, survey: Survey, masters: Collection[Port]) -> 
     ]
     return Equipment(
         is_root=survey.is_root,
+        has_gpu=survey.sections["gpus"].startswith("GPU ")
+        and "CUDA" in survey.sections["job_python"].partition("\n")[2],
         programs=survey.sections["programs"].split(),
         address=survey.address,
         manager=next(iter(managers), None),

@@ -20,6 +20,7 @@ section lingering && [ -e "/var/lib/systemd/linger/$(id -un)" ] && echo yes
 section umad && [ -w /dev/infiniband/umad0 ] && echo writable
 section programs && for tool in tc ib_write_bw mlxreg mstreg mlxlink mstlink; do command -v $tool >/dev/null && echo $tool; done
 section units && systemctl list-units --plain --no-legend --state=running '*opensm@*'
+section gpus && nvidia-smi -L
 section pci
 for function in /sys/bus/pci/devices/*; do
     for device in "$function"/infiniband/*; do
@@ -48,6 +49,6 @@ for python; do
 assert importlib.util.find_spec("sklearn")
 torch = {}
 exec(open(os.path.dirname(importlib.util.find_spec("torch").origin) + "/version.py").read(), torch)
-print(sys.executable, torch["__version__"], sep="\n")' && break
+print(sys.executable, torch["__version__"] + (torch["cuda"] and " with CUDA " + torch["cuda"] or ""), sep="\n")' && break
 done
 section end

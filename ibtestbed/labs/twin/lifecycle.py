@@ -88,6 +88,7 @@ def describe(topology: Topology, pid: int | None, versions: Mapping[str, str]) -
         versions=versions,
         lease_s=3.0,
         link_up_s=10.0,
+        is_local=True,
     )
 
 

@@ -129,7 +129,9 @@ class SubnetManagers:
         (folder / "opensm.conf").write_text(_CONFIG.format(priority=15 - self._names.index(name)))
         own = {"LD_PRELOAD": self._preload, "SIM_HOST": name, "OSM_CACHE_DIR": str(folder), "OSM_TMP_DIR": str(folder)}
         argv = ["opensm", "-F", "opensm.conf", "-P", str(partitions), "-f", str(self._logs / f"opensm-{name}.log")]
-        process = subprocess.Popen(argv, cwd=folder, env=os.environ | own, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        process = subprocess.Popen(
+            argv, cwd=folder, env=os.environ | own, stdin=subprocess.PIPE, stdout=subprocess.PIPE
+        )
         for pipe in filter(None, (process.stdin, process.stdout)):
             os.set_blocking(pipe.fileno(), False)
         self._processes[name], self._waits[name] = process, 0

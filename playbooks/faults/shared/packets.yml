@@ -35,10 +35,9 @@ ways:
     reverted: 'error_type_oper +\| 0x0+\n'
   pter_packets:
     mechanism: PTER's packet errors
-    inject: "{{ site.agent + ['background', 'start', site.id, site.duration_s, '--'] + spoiler }}"
-    revert: >-
-      {{ site.agent + ['background', 'stop', site.id, '--'] + mlxreg + ['--yes', '--set', 'error_type_admin=0,error_count=0'] }}
-    read: "{{ site.agent + ['background', 'show', site.id] }}"
+    inject: "{{ background_start + spoiler }}"
+    revert: "{{ background_stop + mlxreg + ['--yes', '--set', 'error_type_admin=0,error_count=0'] }}"
+    read: "{{ background_show }}"
     injected: '^running\ncounting\n\s*$'
     reverted: ^absent
     recheck: true

@@ -1,0 +1,152 @@
+"""A trial's job as it runs: what its ranks report, and whether it has ended, failed or hung."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+from ibtestbed.campaign.plan import Trial
+from ibtestbed.engine import workload
+from ibtestbed.engine.nodes import Fleet, Message, now
+from ibtestbed.engine.output import output_of
+from ibtestbed.labs.lab import Lab
+from ibtestbed.store.records import (
+    Event,
+    Flow,
+    JobLaunched,
+    RankExited,
+    RankFlows,
+    RankStack,
+    RequestEnded,
+    StepFinished,
+    Symptom,
+)
+
+_START_LIMIT_S = 180.0  # A cold import of torch comes before the first trial's first step.
+_UNKNOWN_SILENCE_S = 3600.0
+_AFTER_FAILURE_S = 2.0  # For the other ranks to say what they saw.
+_LONGEST_STACK = 1 << 16
+
+
+@dataclass(frozen=True)
+class Habit:
+    """How the user's program behaved in its baseline."""
+
+    reports_steps: bool
+    longest_silence_s: float
+
+    @classmethod
+    def of(cls, events: Sequence[Event]) -> "Habit":
+        steps = [event for event in events if isinstance(event, StepFinished)]
+        moments = sorted([events[0].t, *(step.t for step in steps), events[-1].t])
+        return cls(len({step.step for step in steps}) > 1, max(end - start for start, end in pairwise(moments)))
+
+
+class Ranks:
+    def __init__(
+        self,
+        trial: Trial,
+        lab: Lab,
+        fleet: Fleet,
+        habit: Habit | None,
+        record: Callable[[Event], None],
+        log: Callable[[int, str], None],
+    ) -> None:
+        self._trial = trial
+        self._job = job = trial.job
+        self._lab = lab
+        self._fleet = fleet
+        self._record = record
+        self._log = log
+        self._outputs = [output_of(job, rank) for rank in range(len(job.nodes))]
+        self.running: set[int] = set()
+        self.unfrozen: set[int] = set()
+        self.has_failed = False
+        self.refusal = ""  # What a built-in workload found wrong with its settings or its data.
+        self.is_silent = bool(habit and not habit.reports_steps)
+        self._is_over = False
+        self._errors: dict[int, str] = {}
+        self._stacks: dict[int, str] | None = None
+        self._patience_s = job.hang_limit_s
+        if job.is_own:
+            self._patience_s += 2 * habit.longest_silence_s if habit else _UNKNOWN_SILENCE_S
+            self._patience_s += sum(fault.duration_s for fault in trial.faults) if self.is_silent else 0
+        start_s = 0 if self.is_silent else _START_LIMIT_S * lab.slowness
+        self.give_up_at = now() + max(start_s, self._patience_s)
+
+    @property
+    def hosts(self) -> set[str]:
+        """Of those that are running."""
+        return {self._job.nodes[rank] for rank in self.running}
+
+    @property
+    def is_done(self) -> bool:
+        return self.running.isdisjoint(self._job.vital_ranks)
+
+    def launch(self) -> None:
+        self._record(JobLaunched(t=now()))
+        for rank, name in enumerate(self._job.nodes):
+            self.running.add(rank)
+            self._fleet.nodes[name].order("launch", **workload.launch_order(self._lab, self._trial, rank))
+
+    def freeze(self) -> None:
+        self.unfrozen = set(self.running)
+        self._order("freeze")
+
+    def abort(self) -> None:
+        """What each prints from now on is its stack."""
+        self._is_over, self._stacks = True, {}
+        self._order("abort")
+
+    def give_up(self) -> None:
+        """How they end from now on is the testbed's doing."""
+        self._is_over = True
+
+    def take(self, message: Message) -> StepFinished | RequestEnded | None:
+        """Returns the progress that it tells of, if any."""
+        body, rank = message.body, message.body["rank"]
+        if body["event"] == "exit":
+            self.take_exit(rank, message.t, body["code"])
+        elif body["event"] == "frozen":
+            self.unfrozen.discard(rank)
+        elif body["event"] == "flows":
+            outlets = (each for each in self._lab.scope.outlets.values() if each.host == message.host)
+            fabric = {self._lab.hosts[message.host].interface, *(outlet.interface for outlet in outlets)}
+            flows = tuple(Flow(**flow, on_fabric=flow["interface"] in fabric) for flow in body["flows"])
+            self._record(RankFlows(t=message.t, rank=rank, flows=flows))
+        elif self._stacks is not None:
+            self._log(rank, body["text"])
+            self._stacks[rank] = (self._stacks.get(rank, "") + body["text"])[:_LONGEST_STACK]
+        else:
+            return self._take_line(rank, message.t, body["text"])
+        return None
+
+    def take_exit(self, rank: int, t: float, code: int | None) -> None:
+        if rank not in self.running:
+            return
+        self.running.discard(rank)
+        self.unfrozen.discard(rank)
+        if self._stacks and rank in self._stacks:
+            self._record(RankStack(t=t, rank=rank, text=self._stacks[rank]))
+        self._record(RankExited(t=t, rank=rank, code=code, stopped=self._is_over and code != 0))
+        if code == 2 and not self._job.is_own:
+            self.refusal = self.refusal or self._errors.get(rank, "").removeprefix("error: ")
+        if code != 0 and not self.has_failed and rank in self._job.vital_ranks:
+            self.has_failed, self.give_up_at = True, now() + _AFTER_FAILURE_S
+
+    def _take_line(self, rank: int, t: float, line: str) -> StepFinished | RequestEnded | None:
+        reports, is_logged = self._outputs[rank].read(line, t)
+        if is_logged:
+            self._log(rank, line)
+        for report in reports:
+            if isinstance(report, Symptom) and report.cause == "error":
+                self._errors[rank] = report.text
+            if not (self._is_over and isinstance(report, Symptom)):
+                self._record(report)
+        progress = next((each for each in reports if isinstance(each, StepFinished | RequestEnded)), None)
+        if progress and not self.has_failed:
+            self.give_up_at = t + self._patience_s
+        return progress
+
+    def _order(self, do: str) -> None:
+        for host in self.hosts & self._fleet.nodes.keys():
+            self._fleet.nodes[host].order(do)

@@ -1,0 +1,159 @@
+"""A router on rank 0, and a whole model on each other rank. As with an HTTP service, they talk over TCP.
+
+A message is a count and that many float32. An empty one asks whether a replica is well, and a count of -1 ends it.
+"""
+
+from __future__ import annotations
+
+import argparse
+import asyncio
+import contextlib
+import fcntl
+import itertools
+import os
+import socket
+import socketserver
+import struct
+import threading
+import time
+from collections.abc import Iterator
+
+import flips
+import torch
+from services import Request, Service
+from torch import Tensor
+
+_COUNT = struct.Struct("<i")
+_STOP = -1
+_SIOCGIFADDR = 0x8915
+_FAILURES = (OSError, EOFError, asyncio.TimeoutError)
+
+Address = tuple[str, int]
+_Link = tuple[asyncio.StreamReader, asyncio.StreamWriter]
+
+
+def _pack(x: Tensor) -> bytes:
+    return _COUNT.pack(len(x)) + flips.spoilt(x.cpu()).numpy().tobytes()
+
+
+def _unpack(data: bytes) -> Tensor:
+    return torch.frombuffer(bytearray(data), dtype=torch.float32)
+
+
+def _own_address() -> str:
+    """On the interface that Gloo would use."""
+    if not (interface := os.environ.get("GLOO_SOCKET_IFNAME")):
+        return socket.gethostbyname(socket.gethostname())
+    with socket.socket() as any_socket:
+        return socket.inet_ntoa(fcntl.ioctl(any_socket, _SIOCGIFADDR, struct.pack("40s", interface.encode()))[20:24])
+
+
+class Replica(socketserver.ThreadingTCPServer):
+    daemon_threads = True
+    request_queue_size = 1024
+
+    def __init__(self, service: Service) -> None:
+        super().__init__((_own_address(), 0), socketserver.BaseRequestHandler)
+        self.address: Address = self.socket.getsockname()
+        self._service = service
+        self._turn = threading.Lock()
+        self._stopped = threading.Event()
+
+    def serve(self, limit_s: float) -> None:
+        threading.Thread(target=self.serve_forever, daemon=True).start()
+        self._stopped.wait(limit_s)
+
+    def finish_request(self, link: object, _: object) -> None:
+        assert isinstance(link, socket.socket)
+        link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        with link.makefile("rb") as incoming, contextlib.suppress(OSError, struct.error):
+            while (count := _COUNT.unpack(incoming.read(_COUNT.size))[0]) in (0, self._service.prompts.shape[1]):
+                if not count:
+                    link.sendall(_COUNT.pack(0))
+                elif len(data := incoming.read(4 * count)) == 4 * count:
+                    self._answer(link, _unpack(data))
+            if count == _STOP:
+                self._stopped.set()
+
+    def _answer(self, link: socket.socket, x: Tensor) -> None:
+        """To its end even if the router has hung up, so that the model forgets the request."""
+        with self._turn:
+            for left in reversed(range(self._service.outputs)):
+                x = self._service.forward(0, x, is_final=not left)
+                with contextlib.suppress(OSError):
+                    link.sendall(_pack(x))
+
+
+class Router:
+    """The replicas take turns. With failover, one that fails a try gets no more until it says that it is well."""
+
+    def __init__(self, addresses: list[Address], options: argparse.Namespace) -> None:
+        self._options = options
+        self._retry_after_s: float = options.retry_after or options.deadline / 3
+        self._idle: dict[Address, list[_Link]] = {address: [] for address in addresses}
+        self._down: dict[Address, asyncio.Task[None]] = {}
+        self._turns = itertools.count()
+        self._loop = asyncio.new_event_loop()
+
+    def serve(self, requests: Iterator[Request], closing: float) -> None:
+        async def route_all() -> None:
+            under_way: set[asyncio.Task[None]] = set()
+            for request in requests:
+                await asyncio.sleep(request.due - time.monotonic())
+                under_way.add(task := asyncio.create_task(self._route(request, closing)))
+                task.add_done_callback(under_way.discard)
+            await asyncio.gather(*under_way)
+
+        self._loop.run_until_complete(route_all())
+
+    def close(self) -> None:
+        for watcher in self._down.values():
+            watcher.cancel()
+        self._loop.run_until_complete(asyncio.sleep(0))
+        for address in self._idle:
+            with contextlib.suppress(OSError), socket.create_connection(address, self._retry_after_s) as link:
+                link.sendall(_COUNT.pack(_STOP))
+
+    async def _route(self, request: Request, closing: float) -> None:
+        """The last try is given until the deadline, and the warm-up as long as it needs."""
+        address = self._next()
+        for left in reversed(range(self._options.retries + 1)):
+            until = request.due + self._options.deadline if request.number else closing
+            patience_s = max(self._retry_after_s, 0 if left and request.number else until - time.monotonic())
+            with contextlib.suppress(*_FAILURES):
+                await self._ask(address, request, patience_s)
+                break
+            if self._options.failover:
+                if address not in self._down:
+                    self._down[address] = asyncio.create_task(self._await_health(address))
+                address = self._next()
+        request.end()
+
+    def _next(self) -> Address:
+        choices = [address for address in self._idle if address not in self._down] or list(self._idle)
+        return choices[next(self._turns) % len(choices)]
+
+    async def _ask(self, address: Address, request: Request | None, patience_s: float) -> None:
+        """``patience_s`` is for each silence."""
+        if request:
+            request.begin_try()
+        idle = self._idle[address]
+        reader, writer = idle.pop() if idle else await asyncio.wait_for(asyncio.open_connection(*address), patience_s)
+        try:
+            writer.write(_pack(request.prompt if request else torch.empty(0)))
+            while not (request and request.is_answered):
+                (count,) = _COUNT.unpack(await asyncio.wait_for(reader.readexactly(_COUNT.size), patience_s))
+                if not request:
+                    break
+                request.take(_unpack(await asyncio.wait_for(reader.readexactly(4 * count), patience_s)))
+        except BaseException:
+            writer.transport.abort()
+            raise
+        idle.append((reader, writer))
+
+    async def _await_health(self, address: Address) -> None:
+        while address in self._down:
+            await asyncio.sleep(self._retry_after_s)
+            with contextlib.suppress(*_FAILURES):
+                await self._ask(address, None, self._retry_after_s)
+                del self._down[address]
