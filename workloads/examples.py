@@ -91,15 +91,18 @@ def _rows(folder: Path) -> tuple[NDArray[np.float64], list[str]]:
     """The label is in the column of that name, or else in the last. The first row may name the columns."""
     features: list[list[float]] = []
     labels = []
+    headings = set()
     for file, content in _read(folder, ".csv").items():
-        reader = csv.reader(io.StringIO(content), skipinitialspace=True)
-        rows = [(reader.line_num, [cell.strip() for cell in row]) for row in reader if "".join(row).strip()]
+        rows = _cells(content)
         heading = [cell.lower() for cell in rows[0][1]] if rows else []
         column = heading.index("label") if "label" in heading else -1
         has_heading = "label" in heading or (len(heading) > 1 and all(math.isnan(_number(c)) for c in heading[:-1]))
+        headings |= {tuple(heading)} if has_heading else set()
+        if len(headings) > 1:
+            refuse(f"{file} has other columns than the files before it, or has them in another order")
         for line, cells in rows[has_heading:]:
-            if len(cells) < 2 or ";" in cells[0] or "\t" in cells[0]:
-                refuse(f"{file}, line {line}: separate the columns with commas, and write decimals with a point")
+            if len(cells) < 2:
+                refuse(f"{file}, line {line}: a row needs numbers and a label, with commas between them")
             if len(cells) != (columns := len(features[0]) + 1 if features else len(heading)):
                 refuse(f"{file}, line {line}: {len(cells)} columns, where the rows before it have {columns}")
             labels.append(cells.pop(column))
@@ -111,6 +114,16 @@ def _rows(folder: Path) -> tuple[NDArray[np.float64], list[str]]:
     if not features:
         refuse(f"the .csv files in {folder} have no rows")
     return np.array(features), labels
+
+
+def _cells(content: str) -> list[tuple[int, list[str]]]:
+    """Of each row that is not blank, with its line. A spreadsheet may leave empty columns at the end."""
+    first = content.lstrip().partition("\n")[0]
+    delimiter = next((each for each in "\t;" if each in first), ",")
+    reader = csv.reader(io.StringIO(content), delimiter=delimiter, skipinitialspace=True)
+    rows = [(reader.line_num, [cell.strip() for cell in row]) for row in reader if "".join(row).strip()]
+    width = max((place + 1 for _, cells in rows for place, cell in enumerate(cells) if cell), default=0)
+    return [(line, cells[:width]) for line, cells in rows]
 
 
 def _number(cell: str) -> float:

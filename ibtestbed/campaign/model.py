@@ -23,7 +23,7 @@ def _known_topology(name: str) -> str:
 def _one_line(name: str) -> str:
     if any(unicodedata.category(letter) in ("Cc", "Cs", "Zl", "Zp") for letter in name):
         raise ValueError(f"{name!r} holds a line break or a control character")
-    return name
+    return unicodedata.normalize("NFC", name)
 
 
 Name = Annotated[str, Field(min_length=1, max_length=100), AfterValidator(_one_line)]

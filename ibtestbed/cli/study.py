@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from unicodedata import normalize
 
 from ibtestbed import paths
 from ibtestbed.campaign.document import MAX_BYTES
@@ -40,7 +41,9 @@ def read_study(name: str, venue: Venue, only: Sequence[str] = ()) -> Study:
                 playbooks[kind] = found.absolute()
         return kind in playbooks
 
-    loaded = load(content, name, venue.scope, only, is_own_kind, str(file.parent.resolve()))
+    loaded = load(
+        content, name, venue.scope, [normalize("NFC", each) for each in only], is_own_kind, str(file.parent.resolve())
+    )
     study = Study(loaded.campaign, loaded.plan, loaded.resolved_text, playbooks)
     if any(trial.job.files for trial in study.plan.trials):
         require_files(venue.described(study.plan.topology), study.plan.trials)

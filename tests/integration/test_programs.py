@@ -80,7 +80,11 @@ def table():
 def test_a_users_table_as_spreadsheets_save_it(run, tmp_path):
     moved = "".join(f'"{label}", {a}, {b}\n' for a, b, label in (line.split(",") for line in table().splitlines()))
     results = []
-    for text in [table(), f"\ufeffa,b,kind\n{table()},,\n\n".replace("\n", "\r\n"), f"Label,1,2\n{moved}"]:
+    for text in [
+        table(),
+        f"\ufeffa,b,kind\n{table()},,\n\n".replace("\n", ",\r\n").replace(",", ";"),
+        f"Label,1,2\n{moved}",
+    ]:
         (tmp_path / "mine.CSV").write_bytes(text.encode())
         results.append(merged(run(1, "train", "--steps=30", "--data", tmp_path)[0]))
     assert len({result["weights_sha256"] for result in results}) == 1
@@ -90,7 +94,7 @@ def test_a_users_table_as_spreadsheets_save_it(run, tmp_path):
 @pytest.mark.parametrize(
     ("content", "model", "message"),
     [
-        (table().replace(",", ";").encode(), "mlp", "line 1: separate the columns with commas"),
+        (table().replace(",", ";").replace(".", ",").encode(), "mlp", "line 1: '0,258' is not a number"),
         (f"{table()}1,oops,cat".encode(), "mlp", "line 81: 'oops' is not a number"),
         (f"{table()}1,cat".encode(), "mlp", "line 81: 2 columns"),
         (f"{table()}1,2,cow".encode(), "mlp", "'cow' has 1"),
