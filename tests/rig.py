@@ -62,7 +62,7 @@ class Rig:
             schedule.start_machinery()
             eventually(lambda: self._listen() or schedule.is_ready())
             for rank in range(len(trial.job.nodes)):
-                schedule.see_step(StepFinished(t=now(), rank=rank, step=1, step_time_s=0, samples=0, loss=0))
+                schedule.see_progress(StepFinished(t=now(), rank=rank, step=1, samples=0))
             schedule.send_due()
             self.await_phase(phase)
             yield

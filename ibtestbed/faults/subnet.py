@@ -39,6 +39,10 @@ class SmDown(Fault):
 
     def sites(self, ground: Ground, ends: Ends) -> list[Site]:
         managers = _managers(self, ground)
+        if self.mode == "kill" and "soft_roce" in ground.scope.capabilities:
+            raise ValueError(
+                "in the vm lab, a killed OpenSM could not take its simulated port again; use `mode: pause`"
+            )
         choices = {"master": [host for host, each in managers.items() if each.is_master], "all": list(managers)}
         choices |= {host: [host] for host in managers}
         if not (hosts := choices.get(ground.scope.rename(self.target))):

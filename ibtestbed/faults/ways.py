@@ -99,7 +99,7 @@ SERVICE = Way(
     name="service",
     labs=_HOSTS,
     does="`systemctl kill` to OpenSM's unit, which stays stopped until the undo",
-    tested="for real, in guests",
+    tested="`pause` for real, in guests; of `kill`, only the injection",
     needs_root=True,
     takes=("manager",),
 )

@@ -7,6 +7,7 @@
   vars:
     tcp_port: "{{ 18515 + (64 * site.fault_number + site.flow) % 10000 }}"
     burst_bytes: "{{ site.rate_bps // 8 if site.parameters.pattern == 'bursts' else 0 }}"
+    seconds: "{{ (site.duration_s + 30) | int }}" # With --run_infinitely, it refuses to limit its rate.
     is_paced: "{{ site.parameters.load < 1 or burst_bytes > 0 }}"
     pace:
       - --rate_limit_type=SW
@@ -16,7 +17,7 @@
     commands:
       flood: "{{ site.agent + ['flood'] + (['send', tcp_port, site.to, site.rate_bps, burst_bytes] if site.to else ['receive', tcp_port]) }}"
       perftest: >-
-        {{ ['stdbuf', '-oL', 'ib_write_bw', '--size=65536', '--run_infinitely', '--CPU-freq', '--port=' ~ tcp_port] + site.verbs
+        {{ ['stdbuf', '-oL', 'ib_write_bw', '--size=65536', '--duration=' ~ seconds, '--CPU-freq', '--port=' ~ tcp_port] + site.verbs
            + (pace if is_paced else []) + ([site.to] if site.to else []) }}
   roles:
     - role: ibtestbed_fault

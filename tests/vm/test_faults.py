@@ -26,7 +26,6 @@ SCENARIOS = {
     "congestion": lasting("congestion", "node2", load="10%"),
     "degrade": lasting("link_degrade", "node2", width="1X", speed="FDR"),
     "pkey": lasting("pkey_revoke", "node2", pkey="0x0010"),
-    "kill": lasting("sm_down", "all"),
     "pause": lasting("sm_down", "node2", mode="pause"),
 }
 STATE = "tc qdisc; ip -brief link; cat /etc/ibtestbed/opensm/*/partitions.conf; pgrep -c ib_write_bw || true"
@@ -130,8 +129,6 @@ def test_pkey_revoke(rig):
     assert "0x0010" in rig.sh("node2", "smpquery -D pkeys 0")
 
 
-@pytest.mark.parametrize(("mode", "state"), [("pause", "T"), ("kill", "")])
-def test_sm_down(rig, mode, state):
-    with rig.injected(mode):
-        # Longer than systemd waits before it starts a unit again.
-        assert rig.sh("node2", "sleep 8; ps -o stat= -C opensm || true")[:1] == state
+def test_a_paused_subnet_manager(rig):
+    with rig.injected("pause"):
+        assert rig.sh("node2", "ps -o stat= -C opensm")[:1] == "T"
