@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo setup test lint test-vm test-install soak bench dev-setup
+.PHONY: demo setup test test-slow lint test-vm test-install soak bench dev-setup
 
 demo: setup
 	$(BIN)/ibtestbed run demo
@@ -11,8 +11,11 @@ setup: .venv/.installed
 	$(BIN)/ibtestbed setup
 
 test: dev-setup lint
-	$(BIN)/pytest --numprocesses=2 --dist=loadfile -m 'not (alone or install or soak or vm)'
+	$(BIN)/pytest --numprocesses=2 --dist=loadfile -m 'not (alone or slow or install or soak or vm)'
 	$(BIN)/pytest -m alone
+
+test-slow: dev-setup
+	$(BIN)/pytest --numprocesses=2 --dist=loadfile -m slow
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

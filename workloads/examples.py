@@ -107,7 +107,8 @@ def _rows(folder: Path) -> tuple[NDArray[np.float64], list[str]]:
                 refuse(f"{file}, line {line}: {len(cells)} columns, where the rows before it have {columns}")
             labels.append(cells.pop(column))
             if bad := [cell for cell in cells if not math.isfinite(_number(cell))]:
-                refuse(f"{file}, line {line}: {bad[0]!r} is not a number")
+                hint = "; write decimals with a point, and no other separator" * ("," in bad[0])
+                refuse(f"{file}, line {line}: {bad[0]!r} is not a number{hint}")
             if not labels[-1]:
                 refuse(f"{file}, line {line}: the label is empty")
             features.append(list(map(float, cells)))

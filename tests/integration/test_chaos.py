@@ -37,7 +37,7 @@ CHOICES = {
 }
 # Anything of a fault's that the lab's status would not show.
 LEFTOVERS = """for node in /run/ibtestbed/*; do ls $node/undo; done; grep ibtestbed /run/twin/opensm/*/partitions.conf
-ps -eo stat,args | grep '^T\\|[p]yz flood\\|[r]elay.py'; true"""
+ps -ewwo stat,args | grep '^T\\|[p]yz flood\\|[r]elay.py'; true"""
 
 
 def random_scenario(draws, kinds, name):

@@ -67,7 +67,7 @@ for port in 1 2 3 4; do smpquery -D pkeys 0,1,1,$port; smpquery -x -D portinfo 0
 for place in $(pgrep -x ibsim | sed 's|.*|/proc/&/ns/net|') /run/netns/*; do
     nsenter --net=$place sh -c 'nft list ruleset; ip -brief link; tc qdisc'
 done
-ps -eo args | grep -c '[r]elay.py\\|[p]yz flood' || true"""
+ps -ewwo args | grep -c '[r]elay.py\\|[p]yz flood' || true"""
 
 
 class TwinRig(Rig):
@@ -190,7 +190,7 @@ def test_link_degrade_outlasts_a_sweep(rig, name, port, link, retrainings):
 def test_the_standby_takes_over_from_a_master_that_is_down(rig, mode, states):
     with rig.injected(mode):
         assert [
-            state[0] for state in rig.sh("sm1", "ps -eo stat,args | grep '[o]pensm-sm1' || true").splitlines()
+            state[0] for state in rig.sh("sm1", "ps -ewwo stat,args | grep '[o]pensm-sm1' || true").splitlines()
         ] == states
         eventually(lambda: "guid 0x200000000400201" in rig.master() and "MASTER" in rig.master())
         assert rig.reaches("node1", "node3")
@@ -279,14 +279,14 @@ def test_bandwidth_limit(rig, name, there, back):
         settles_at(rig.megabits, pytest.approx(there, rel=0.15))
         settles_at(lambda: rig.megabits("node3", "node1"), pytest.approx(back, rel=0.15))
         assert rig.link("leaf2", 3).startswith("4X 53.125")
-    assert rig.counter("PortXmitWait", "spine1", 2) + rig.counter("PortXmitWait", "spine2", 2) > 0
+        eventually(lambda: rig.megabits() and any(rig.counter("PortXmitWait", f"spine{n}", 2) for n in (1, 2)))
 
 
 def test_an_incast_fills_the_cable_and_holds_its_senders_back(rig):
     with rig.injected("incast"):
         assert rig.megabits() < 25
         assert not any(rig.lost(count=200))
-    eventually(lambda: rig.counter("PortXmitWait", "node4") > 0)
+        eventually(lambda: rig.counter("PortXmitWait", "node4") > 0)
     assert rig.counter("PortXmitWait", "node3") == 0
 
 
@@ -321,6 +321,7 @@ def test_at_zero_strength_nothing_is_lost_or_slowed(rig):
 def test_overlapping_faults_on_one_target_end_in_either_order(rig, kind, first_ends, stays):
     with rig.injected(f"{kind} {first_ends}"):
         rig.await_phase("reverted", 1 - stays)
+        rig.await_phase("effective", stays)
         assert rig.phases(stays) == ["started", "effective"]
         if kind == "packet_loss":
             assert near([0.2, 0.5][stays], rig.lost(count=2000))

@@ -103,6 +103,7 @@ class TestMechanisms:
         assert rig.sh("node1", f"ls {FUNCTION}/infiniband") == "ibsim0\n"
 
 
+@pytest.mark.slow
 def test_a_host_loses_its_power_and_the_next_trial_waits_for_it(cluster, tmp_path):
     with cluster.bench(tmp_path) as bench:
         options = ["-i", bench.write("hosts.yml", inventory(cluster, ibtestbed_power_command="bmc")), "--yes"]

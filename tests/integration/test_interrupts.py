@@ -8,9 +8,9 @@ import pytest
 from tests.bench import eventually, fault
 
 
-def each_signal(but_in_soak):
+def each_signal(slow_one):
     numbers = signal.SIGINT, signal.SIGTERM, signal.SIGKILL
-    return [pytest.param(number, marks=[pytest.mark.soak] * (number == but_in_soak)) for number in numbers]
+    return [pytest.param(number, marks=[pytest.mark.slow] * (number == slow_one)) for number in numbers]
 
 
 def start_mid_fault(bench):
@@ -62,6 +62,7 @@ def test_a_throwaway_lab_leaves_no_process(bench, number):
 
 
 @pytest.mark.parametrize("command", [["recover"], ["run", "short.yml", "--out", "next"]], ids=["recover", "next-run"])
+@pytest.mark.slow
 def test_what_is_left_when_the_agent_and_the_watchdog_are_killed_too_is_undone(bench, command):
     (bench.folder / "short.yml").write_text("{name: short, workload: {steps: 2, nodes: [node1, node2]}}")
     bench.call("lab", "up")

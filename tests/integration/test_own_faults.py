@@ -26,6 +26,7 @@ PLAYBOOK = """
 """
 
 
+@pytest.mark.slow
 def test_own_faults_with_hostile_names_an_idle_injection_and_an_undo_that_fails(bench, open_report):
     study = bench.folder / "{{ 7*7 }} $(id)"
     study.mkdir()

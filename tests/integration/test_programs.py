@@ -94,7 +94,7 @@ def test_a_users_table_as_spreadsheets_save_it(run, tmp_path):
 @pytest.mark.parametrize(
     ("content", "model", "message"),
     [
-        (table().replace(",", ";").replace(".", ",").encode(), "mlp", "line 1: '0,258' is not a number"),
+        (table().replace(",", ";").replace(".", ",").encode(), "mlp", "write decimals with a point"),
         (f"{table()}1,oops,cat".encode(), "mlp", "line 81: 'oops' is not a number"),
         (f"{table()}1,cat".encode(), "mlp", "line 81: 2 columns"),
         (f"{table()}1,2,cow".encode(), "mlp", "'cow' has 1"),

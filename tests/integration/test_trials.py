@@ -2,6 +2,8 @@
 
 import re
 
+import pytest
+
 from tests.bench import eventually, fault
 
 HARMLESS = [fault(target="node1:2", duration="300ms")]
@@ -43,6 +45,7 @@ def test_jobs_that_fail_hang_and_crash_leave_nothing_and_spoil_nothing(bench):
     eventually(lambda: not bench.processes("workloads.pyz") and not bench.processes("agent.pyz"))
 
 
+@pytest.mark.slow
 def test_whole_switches_are_cut_and_restored_and_a_dead_job_exits_0(bench):
     scenarios = {
         "spine": [fault(target="spine1", duration="2s")],
@@ -60,6 +63,7 @@ def test_whole_switches_are_cut_and_restored_and_a_dead_job_exits_0(bench):
     assert abs(second["planned_s"] - first["planned_s"] - 0.2) < 1e-4
 
 
+@pytest.mark.slow
 def test_the_testbeds_own_processes_may_die_in_a_trial(bench):
     """A broken line is resumed, a dead watchdog is replaced, and a dead agent costs only its own trial."""
     bench.call("lab", "up")
@@ -78,6 +82,7 @@ def test_the_testbeds_own_processes_may_die_in_a_trial(bench):
     assert bench.is_healthy()
 
 
+@pytest.mark.slow
 def test_a_port_that_someone_else_disabled_is_left_disabled(bench):
     bench.call("lab", "up")
     bench.on("sm1", "ibportstate", "-D", "0,1,2", "1", "disable")
@@ -92,6 +97,7 @@ def test_a_port_that_someone_else_disabled_is_left_disabled(bench):
     assert "leaf2:1 - node1:2 is Down/Disabled" in bench.call("lab", "status")
 
 
+@pytest.mark.slow
 def test_with_no_subnet_manager_a_campaigns_uplink_cut_kills_the_job(bench):
     bench.call("lab", "up")
     for process in reversed(bench.processes("opensm -F")):

@@ -12,6 +12,8 @@ import pytest
 from tests.packages import Package, Signer, apt_repository, dnf_repository, write_files
 from tests.sandboxes import Sandboxes
 
+pytestmark = pytest.mark.slow
+
 RELEASE, KERNEL = "24.10-3.2.5.0", os.uname().release
 SYSTEMS = {
     "debian": 'NAME="Debian GNU/Linux"\nPRETTY_NAME="Debian GNU/Linux 12"\nID=debian\nVERSION_ID="12"\n',

@@ -11,7 +11,7 @@ from ibtestbed.labs.twin.counters import Counters, interface_totals
 from ibtestbed.labs.twin.dump import Subnet
 from ibtestbed.labs.twin.programs import batch, run
 
-_FULL_S = 0.01  # A queue that takes longer than this to send has used up its credits.
+_FULL_BYTES = 2 * layout.MTU  # A longer queue has used up its credits. TCP keeps only a few packets in one.
 _TICK_S = 4e-9 * layout.RATE_SCALE
 _FEEDING = 0.1  # Of what the full port sends.
 
@@ -49,7 +49,7 @@ class Shapers:
         for switch in self._topology.switches:
             ports = {port: self._name(port) for port in self._topology.ports_of(switch.name)}
             for full, name in ports.items():
-                if 8 * backlogs[name] > _FULL_S * self._rates[full]:
+                if backlogs[name] > _FULL_BYTES:
                     least = _FEEDING * (totals[name][2] - before[name][2])
                     waiting |= {p for p, own in ports.items() if p != full and totals[own][0] - before[own][0] > least}
         for port in waiting:
