@@ -36,6 +36,7 @@ soak: dev-setup
 
 bench: setup
 	$(BIN)/python benchmarks/run.py
+	$(BIN)/python benchmarks/sweeps.py
 
 dev-setup: .venv/.installed-dev
 	$(BIN)/ibtestbed setup --tests

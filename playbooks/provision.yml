@@ -46,3 +46,8 @@
       ansible.builtin.include_role: {name: ibtestbed_grafana, apply: {tags: grafana}}
       when: "'monitoring' in group_names and 'grafana' not in ibtestbed_skipped"
       tags: grafana
+
+    - name: Run the monitor
+      ansible.builtin.include_role: {name: ibtestbed_monitor, apply: {tags: monitor}}
+      when: ibtestbed_monitor_enabled | default(false) | bool and 'monitor' not in ibtestbed_skipped
+      tags: monitor

@@ -63,7 +63,7 @@ def host(name, adapters, subnets, version="44.0", sudo=TOOLS, ssh="192.0.2.1 9 1
         if (own := {"local": f"10.0.0.{guid}", "scope": "global"})
     ]
     sections = dict.fromkeys(
-        ["umad", "missing", "way_back", "pci", "units", "programs", "way_out", "gpus", "job_python"], ""
+        ["umad", "mads", "missing", "way_back", "pci", "units", "programs", "way_out", "gpus", "job_python"], ""
     )
     sections |= {"uid": "1000", "user": "student", "sudo": "\n".join(sudo), "ssh": ssh}
     sections |= {"ibstat": ibstat(adapters), "interfaces": json.dumps(links)}

@@ -7,7 +7,8 @@ from contextlib import contextmanager, suppress
 from ibtestbed.campaign.load import load
 from ibtestbed.engine import arming, deployment
 from ibtestbed.engine.ansible import Ansible
-from ibtestbed.engine.nodes import Fleet, now
+from ibtestbed.engine.clock import now
+from ibtestbed.engine.nodes import Fleet
 from ibtestbed.engine.run import hosts_used
 from ibtestbed.engine.schedule import Schedule
 from ibtestbed.store.records import FaultChanged, StepFinished

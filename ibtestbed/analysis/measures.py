@@ -11,6 +11,7 @@ from ibtestbed.analysis.integrity import integrity
 from ibtestbed.analysis.requests import ranked
 from ibtestbed.analysis.summary import FaultSummary, Latency, Recovery, Summary, TrialSummary
 from ibtestbed.analysis.timeline import FaultHistory, Timeline
+from ibtestbed.analysis.verdicts import Verdicts
 from ibtestbed.fabric.topology import Topology
 from ibtestbed.store.records import RunInfo
 
@@ -59,8 +60,9 @@ def summarise_trial(timeline: Timeline, baseline: Timeline | None, topology: Top
     reference = baseline.progress if baseline and baseline.progress.is_known else None
     is_known = own.is_known and (baseline is None or baseline.progress.is_known)
     recoveries = [_recovery(timeline, fault, reference) for fault in timeline.faults]
+    verdicts = Verdicts(timeline.cases, timeline.faults, timeline.origin)
     faults = [
-        _summarise_fault(fault, recovery, is_exposed(timeline, topology, fault))
+        _summarise_fault(fault, recovery, is_exposed(timeline, topology, fault), verdicts)
         for fault, recovery in zip(timeline.faults, recoveries, strict=True)
     ]
     invalid_reason, failure, requests = _invalid_reason(timeline), timeline.failure, timeline.requests
@@ -104,6 +106,8 @@ def summarise_trial(timeline: Timeline, baseline: Timeline | None, topology: Top
         requests=requests.summary() if requests else None,
         collectives=timeline.steps.collectives(),
         faults=faults,
+        detections=verdicts.detections(),
+        false_alarms=verdicts.false_alarms(),
         **asdict(_worst(recoveries, own.completed)),
     )
 
@@ -149,7 +153,7 @@ def _is_verified(fault: FaultHistory) -> bool:
     return {"effective", "reverted"} <= fault.phases_s.keys() and "ineffective" not in fault.phases_s
 
 
-def _summarise_fault(fault: FaultHistory, recovery: Recovery, exposed: bool) -> FaultSummary:
+def _summarise_fault(fault: FaultHistory, recovery: Recovery, exposed: bool, verdicts: Verdicts) -> FaultSummary:
     return FaultSummary(
         kind=fault.plan.kind,
         target=fault.plan.target,
@@ -164,6 +168,8 @@ def _summarise_fault(fault: FaultHistory, recovery: Recovery, exposed: bool) -> 
         verified=_is_verified(fault),
         exposed=exposed,
         cycles=fault.cycles,
+        detected_s=verdicts.detected_s(fault),
+        named_s=verdicts.named_s(fault),
         **asdict(recovery),
     )
 

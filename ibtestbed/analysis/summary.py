@@ -74,6 +74,19 @@ class FaultSummary(Recovery):
     verified: bool
     exposed: bool
     cycles: int
+    detected_s: dict[str, float] = field(default_factory=dict)  # By detector, from the start.
+    named_s: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Detection:
+    kind: str
+    where: list[str]
+    at_s: float
+    first_alarm_s: float  # Under any name.
+    detector: str
+    evidence: str
+    is_right: bool
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -117,7 +130,8 @@ class TrialSummary(Recovery):
     requests: RequestSummary | None
     collectives: list[CollectiveSummary]
     faults: list[FaultSummary]
-    detections: list[dict[str, Any]] = field(default_factory=list)
+    detections: list[Detection] = field(default_factory=list)
+    false_alarms: dict[str, int] = field(default_factory=dict)  # By detector.
 
     @property
     def title(self) -> str:

@@ -9,13 +9,16 @@ from typing import Any, TypeVar
 import numpy as np
 
 from ibtestbed.analysis.causes import Failure, find_failure
+from ibtestbed.analysis.detection import fabric_cases
 from ibtestbed.analysis.progress import Floats, Progress
 from ibtestbed.analysis.requests import Requests
 from ibtestbed.analysis.steps import Steps
 from ibtestbed.analysis.transport import describe_transport
 from ibtestbed.campaign.expect import Outcome
 from ibtestbed.campaign.plan import PlannedFault, Trial
-from ibtestbed.fabric.readings import increase
+from ibtestbed.diagnosis.cases import Case
+from ibtestbed.diagnosis.job import slowdowns
+from ibtestbed.fabric.counters import increase
 from ibtestbed.fabric.topology import Cable, Topology
 from ibtestbed.store import records
 from ibtestbed.store.runfolder import TrialRecord
@@ -78,6 +81,7 @@ class Timeline:
     faults: list[FaultHistory]
     traffic: dict[Cable, Traffic]
     routings: list[tuple[float, records.Routing]]
+    cases: list[Case]  # On the run's clock.
 
     @cached_property
     def peak_rate(self) -> float:
@@ -133,6 +137,7 @@ def build_timeline(record: TrialRecord, topology: Topology) -> Timeline:
         ],
         traffic=_traffic(record.samples, topology, origin),
         routings=[(routing.t - origin, routing) for routing in every(records.Routing)],
+        cases=[*fabric_cases(record, topology), *slowdowns(sorted(finished.tolist()), origin + progress.end_s)],
     )
 
 

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import PurePath
 from typing import Any
 
@@ -12,11 +12,12 @@ from pydantic_core import ErrorDetails
 
 from ibtestbed.campaign import sweeps
 from ibtestbed.campaign.document import read_document
+from ibtestbed.campaign.jobs import parts
 from ibtestbed.campaign.model import Campaign
 from ibtestbed.campaign.plan import Plan
 from ibtestbed.campaign.planner import choose, make_plan
 from ibtestbed.errors import InputError, unknown
-from ibtestbed.fabric.builtin import TOPOLOGIES
+from ibtestbed.fabric import builtin, hosts
 from ibtestbed.fabric.scope import Scope
 from ibtestbed.fabric.topology import Topology
 from ibtestbed.schema import Location, MistakeError
@@ -38,6 +39,7 @@ def load(
     only: Sequence[str] = (),
     is_own_kind: Callable[[str], bool] = lambda _: False,
     home: str = ".",
+    find_topology: Callable[[str], Topology] = builtin.named,
 ) -> Loaded:
     """The lab is asked for its scope only once the file itself is sound. Paths count from the folder ``home``."""
     document = read_document(content, source)
@@ -54,7 +56,11 @@ def load(
                 chosen = chosen | {"scenarios": [] if number is None else [chosen["scenarios"][number]]}
                 points.append(sweeps.Point(number, Campaign.model_validate(chosen, context=is_own_kind), typed))
         points = choose(campaign, points, only)
-        plan = make_plan(campaign, points, find_scope(TOPOLOGIES[campaign.topology]), home)
+        try:
+            whole = find_topology(campaign.topology)
+        except ValueError as error:
+            raise MistakeError(str(error), "topology") from None
+        plan = make_plan(campaign, points, _scope(whole, points, find_scope), home)
         has_files = any(trial.job.files for trial in plan.trials)
         return Loaded(campaign, plan, _resolved_text(campaign, data, axes[None], home if has_files else None))
     except ValidationError as error:
@@ -69,9 +75,32 @@ def load(
     raise InputError("\n".join(document.say(*line) for line in lines[:_MOST_MISTAKES]))
 
 
+def kept_listing(topology: str) -> str:
+    """Where a run folder keeps the listing that its twin was made from."""
+    return f"topology/{PurePath(topology).name}"
+
+
+def _scope(whole: Topology, points: Sequence[sweeps.Point], find_scope: Callable[[Topology], Scope]) -> Scope:
+    """Of a large twin's hosts, it has those that the campaign names, and the first few for a job that names none."""
+    jobs = [parts(point.campaign)[0].nodes for point in points]
+    entries = (entry for point in points for scenario in point.campaign.scenarios for entry in scenario.faults)
+    names = {name for nodes in jobs for name in nodes or ()} | {name for e in entries for name in e[0].names()}
+    aliases = hosts.aliases(whole)
+    used = hosts.narrowed(whole, (aliases.get(name, name) for name in names), None in jobs)
+    scope = find_scope(used)
+    if scope.topology.cables is not used.cables:  # A cluster has its own.
+        return scope
+    for name in {name for nodes in jobs for name in nodes or ()} - {*aliases, *whole.compute}:
+        if len(whole.compute) > hosts.DEFAULT_HOSTS:
+            raise MistakeError(unknown("node", name, whole.compute), "workload", "nodes")
+    return replace(scope, aliases={alias: host for alias, host in aliases.items() if host in used.compute})
+
+
 def _resolved_text(campaign: Campaign, data: Any, axes: sweeps.Axes, home: str | None) -> str:
     """The campaign's defaults are written out. The scenarios stay as typed, since each overrides only what it names."""
     top = campaign.model_dump(mode="json", exclude_none=True, exclude={"scenarios", "workload"})
+    if not builtin.is_built_in(campaign.topology):
+        top["topology"] = kept_listing(campaign.topology)
     # One workload's defaults would be mistakes in another.
     top["workload"] = campaign.workload.model_dump(
         mode="json", exclude_none=True, exclude_unset=("workload", "name") in axes

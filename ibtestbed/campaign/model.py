@@ -8,16 +8,9 @@ from pydantic import AfterValidator, Field, PlainValidator, model_validator
 from ibtestbed.campaign.entries import Entry, read_entry
 from ibtestbed.campaign.expect import Expect
 from ibtestbed.campaign.workloads import WORKLOADS, Workload, read_workload
-from ibtestbed.errors import unknown
-from ibtestbed.fabric.builtin import DEFAULT, TOPOLOGIES
+from ibtestbed.fabric.builtin import DEFAULT
 from ibtestbed.schema import Section
 from ibtestbed.units import Limit
-
-
-def _known_topology(name: str) -> str:
-    if name not in TOPOLOGIES:
-        raise ValueError(unknown("topology", name, TOPOLOGIES))
-    return name
 
 
 def _one_line(name: str) -> str:
@@ -51,7 +44,7 @@ class Scenario(Section):
 
 class Campaign(Section):
     name: Name
-    topology: Annotated[str, AfterValidator(_known_topology)] = DEFAULT
+    topology: Annotated[str, Field(min_length=1, max_length=4096)] = DEFAULT
     workload: AnyWorkload
     transport: Transport = Transport()
     protection: Literal["none"] = "none"

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from ibtestbed import __version__
-from ibtestbed.cli import campaigns, fabric, lab, provisioning
+from ibtestbed.cli import campaigns, doctor, fabric, lab, monitoring, provisioning
 from ibtestbed.cli.output import errors, out
 from ibtestbed.errors import IbtestbedError, LabError
 
@@ -25,6 +25,9 @@ for command in (
     provisioning.provision,
     provisioning.verify,
     fabric.fabric,
+    doctor.doctor,
+    monitoring.monitor,
+    monitoring.dashboards,
 ):
     app.command()(command)
 app.add_typer(lab.app, name="lab")

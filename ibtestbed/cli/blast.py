@@ -5,12 +5,11 @@ from collections.abc import Iterator
 import typer
 
 from ibtestbed.campaign.plan import Plan, PlannedFault
-from ibtestbed.cli.output import out, warn
+from ibtestbed.cli.output import out, some, warn
 from ibtestbed.errors import InputError
 from ibtestbed.labs.lab import Lab
 from ibtestbed.units import show_seconds
 
-_MOST_NAMED = 12
 _HARMS = {
     "service": "It stops a subnet manager, which the whole fabric depends on.",
     "partitions": "It has the subnet manager rewrite its partitions, and sweep the whole fabric.",
@@ -59,14 +58,14 @@ def _reach(fault: PlannedFault, lab: Lab) -> Iterator[str]:
     own = {port.node for host in topology.operators for port in topology.rails(host)}
     cables = sorted(fault.cables)
     if cables:
-        yield f"{'One of these cables' if len(fault.variants) > 1 else 'Cables'}: {_some(list(map(str, cables)))}"
+        yield f"{'One of these cables' if len(fault.variants) > 1 else 'Cables'}: {some(list(map(str, cables)))}"
     acts = list(dict.fromkeys(f"{site.port} (by {site.host})" for site in fault.sites))
     how = "Ports changed" if fault.way in ("ibportstate", "retrain") else f"It acts by {fault.way} at"
-    yield f"{how}: {_some(acts)}"
+    yield f"{how}: {some(acts)}"
     others = {node.name for node in topology.adapters} - own
     harms = [f"It CUTS THE POWER of {host}, with all that runs there." for host in fault.unpowered]
     if cut_off := sorted({end.node for cable in cables for end in cable} & others):
-        harms.append(f"Hosts outside the inventory LOSE A CABLE: {_some(cut_off)}")
+        harms.append(f"Hosts outside the inventory LOSE A CABLE: {some(cut_off)}")
     if others and any(map(topology.is_trunk, cables)):
         verb = "cuts" if fault.cuts else "acts"
         harms.append(f"It {verb} between switches, which {len(others)} adapters outside the inventory share.")
@@ -75,8 +74,3 @@ def _reach(fault: PlannedFault, lab: Lab) -> Iterator[str]:
     if others and fault.way in _HARMS:
         harms.append(_HARMS[fault.way])
     yield from harms or ["No host outside the inventory loses a path."]
-
-
-def _some(names: list[str]) -> str:
-    more = f", and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
-    return ", ".join(names[:_MOST_NAMED]) + more

@@ -86,7 +86,7 @@ def run(
     if is_begun:
         out.print(f"{len(study.plan.trials) - len(trials)} of {len(study.plan.trials)} trials are finished already.")
     if dry_run:
-        lab = venue.described(study.plan.topology)
+        lab = venue.described()
         if lab.is_shared:
             blast.show(study.plan, lab)
         rehearsal.show(trials, arming.commands(lab, trials, study.playbooks), study.plan.topology)
@@ -108,7 +108,7 @@ def _execute(
     influx_server.from_environment()  # A bad setting is refused before anything starts.
     plan, started = study.plan, False
     try:
-        with sole_run(), venue.open(plan.topology) as lab:
+        with sole_run(), venue.open() as lab:
             require_ready(plan, lab)
             fetch_models(lab, trials)
             if lab.is_shared:

@@ -9,10 +9,12 @@ from typing import Annotated
 import typer
 
 from ibtestbed import paths
-from ibtestbed.cli.output import out
+from ibtestbed.cli.output import out, some
+from ibtestbed.cli.saved import twin_topology
 from ibtestbed.cli.where import LabKind, Where, with_lab_options
 from ibtestbed.errors import InputError, refuse, unknown
 from ibtestbed.fabric.builtin import DEFAULT, TOPOLOGIES
+from ibtestbed.fabric.topology import in_order
 from ibtestbed.labs import holder
 from ibtestbed.labs.shell import WITH_SBIN
 from ibtestbed.labs.twin import install, lifecycle, requirements
@@ -53,7 +55,7 @@ def recover(where: Where) -> None:
         cluster = where.cluster()
         surveys, failures = survey_all(cluster.on_fabric)
         inventory = cluster.inventory_of([survey for survey in surveys if survey.python])
-    elif standing := lifecycle.find():
+    elif (whole := lifecycle.find()) and (standing := lifecycle.find(lifecycle.status(whole).hosts)):
         inventory = standing.inventory
     else:
         out.print("No lab is up, so nothing is injected. For a cluster, give -i.")
@@ -68,7 +70,9 @@ def recover(where: Where) -> None:
 
 @app.command()
 def up(
-    topology: Annotated[str, typer.Option(help="A built-in topology, for the twin.")] = DEFAULT,
+    topology: Annotated[
+        str, typer.Option(help="For the twin: a built-in name, or a saved ibnetdiscover listing.")
+    ] = DEFAULT,
     sweep_on_change: Annotated[
         bool,
         typer.Option("--sweep-on-change", help="Make the twin's OpenSM sweep after each link change, trap or no trap."),
@@ -78,15 +82,17 @@ def up(
     """Start a twin with the private InfluxDB, or bare guests, that stay up."""
     from ibtestbed.store import influx_server
 
-    if topology not in TOPOLOGIES:
-        raise InputError(unknown("topology", topology, TOPOLOGIES))
+    try:
+        fabric = twin_topology(topology, Path())[0]
+    except ValueError as error:
+        raise InputError(str(error)) from None
     server = influx_server.find()
     if holder.standing(lab):
         out.print("The lab was up already, and is left as it is.")
     elif lab == StandingKind.VM:
         guests.up(out.print)
     else:
-        lifecycle.up(TOPOLOGIES[topology], sweep_on_change)
+        lifecycle.up(fabric, sweep_on_change)
     if server is None and lab == StandingKind.TWIN:
         influx_server.start_private(tethered=False)
     status()
@@ -109,8 +115,10 @@ def status() -> None:
         return
     state, topology = lifecycle.status(lab), lab.topology
     out.print(f"Lab: {lab.name}, up, with topology {topology.name}")
-    out.print(f"Compute: {', '.join(topology.compute)}")
-    out.print(f"Switches: {', '.join(switch.name for switch in topology.switches)}")
+    out.print(f"Compute: {some(topology.compute)}")
+    out.print(f"Switches: {some([switch.name for switch in topology.switches]) or 'none'}")
+    if len(state.hosts) < len(topology.operators):
+        out.print(f"With a namespace: {some(state.hosts)}")
     out.print(f"Subnet managers: {', '.join(f'{name} {role}' for name, role in state.subnet_managers.items())}")
     out.print(f"Cables: {len(topology.cables) - len(state.cables_down)} of {len(topology.cables)} Active")
     for problem in [*(f"{cable} is {ends}" for cable, ends in state.cables_down.items()), *state.impairments]:
@@ -128,11 +136,11 @@ def execute(node: str, command: list[str]) -> None:
         os.execvp("ssh", machines.shell(node).command([*WITH_SBIN, *command]))
     standing = lifecycle.find()
     topology = standing.topology if standing else TOPOLOGIES[DEFAULT]
-    if node not in (hosts := [adapter.name for adapter in topology.adapters]):
-        raise InputError(unknown("host", node, hosts))
+    if node not in topology.operators:
+        raise InputError(unknown("host", node, sorted(topology.operators, key=in_order)))
     # The command ends with this one, however this one ends, and starts in the same folder.
     argv = ["setpriv", "--pdeathsig", "KILL", "env", f"--chdir={Path.cwd()}", "--", *command]
-    if standing:
+    if standing := lifecycle.find([node]):
         entered = standing.hosts[node].command(argv)
         os.execvp(entered[0], entered)
     with lifecycle.standing_or_throwaway(topology) as lab:

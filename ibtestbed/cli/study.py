@@ -3,12 +3,13 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from unicodedata import normalize
 
 from ibtestbed import paths
 from ibtestbed.campaign.document import MAX_BYTES
-from ibtestbed.campaign.load import Loaded, load
+from ibtestbed.campaign.load import Loaded, kept_listing, load
 from ibtestbed.cli.venue import Venue
 from ibtestbed.engine.workload import require_files
 from ibtestbed.errors import InputError, unknown
@@ -17,10 +18,12 @@ from ibtestbed.errors import InputError, unknown
 @dataclass(frozen=True)
 class Study(Loaded):
     playbooks: dict[str, Path]  # By kind.
+    listing: bytes = b""
 
     def files(self) -> dict[str, bytes]:
         """What a run folder keeps of it, so that it can be run again from there."""
-        return {f"faults/{kind}.yml": file.read_bytes() for kind, file in self.playbooks.items()}
+        files = {f"faults/{kind}.yml": file.read_bytes() for kind, file in self.playbooks.items()}
+        return files | ({kept_listing(self.campaign.topology): self.listing} if self.listing else {})
 
 
 def read_study(name: str, venue: Venue, only: Sequence[str] = ()) -> Study:
@@ -41,14 +44,13 @@ def read_study(name: str, venue: Venue, only: Sequence[str] = ()) -> Study:
                 playbooks[kind] = found.absolute()
         return kind in playbooks
 
-    loaded = load(
-        content, name, venue.scope, [normalize("NFC", each) for each in only], is_own_kind, str(file.parent.resolve())
-    )
-    study = Study(loaded.campaign, loaded.plan, loaded.resolved_text, playbooks)
+    chosen, home = [normalize("NFC", each) for each in only], file.parent.resolve()
+    loaded = load(content, name, venue.scope, chosen, is_own_kind, str(home), partial(venue.topology, home))
+    study = Study(loaded.campaign, loaded.plan, loaded.resolved_text, playbooks, venue.listing)
     if any(trial.job.files for trial in study.plan.trials):
-        require_files(venue.described(study.plan.topology), study.plan.trials)
+        require_files(venue.described(), study.plan.trials)
     if playbooks:
         from ibtestbed.engine import arming
 
-        arming.commands(venue.described(study.plan.topology), study.plan.trials, playbooks, only_own=True)
+        arming.commands(venue.described(), study.plan.trials, playbooks, only_own=True)
     return study

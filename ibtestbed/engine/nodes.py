@@ -2,22 +2,15 @@
 
 import queue
 import secrets
-import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
+from ibtestbed.engine.clock import Answer, now
 from ibtestbed.engine.line import Body, Line
 from ibtestbed.errors import LabError
 from ibtestbed.labs.lab import Host, Lab
 from ibtestbed.store.records import ClockOffset
-
-_WALL_LESS_MONOTONIC = time.time() - time.monotonic()
-
-
-def now() -> float:
-    """The run's clock: the time of day, but never stepped."""
-    return time.monotonic() + _WALL_LESS_MONOTONIC
 
 
 @dataclass(frozen=True)
@@ -27,13 +20,6 @@ class Message:
     t: float
     host: str
     body: Body
-
-
-@dataclass(frozen=True)
-class Answer:
-    t: float
-    code: int
-    output: str
 
 
 class Node:
@@ -49,7 +35,7 @@ class Node:
 
     def run(self, *argv: str) -> Answer:
         reply = self.line.send("run", argv=argv).result()
-        return Answer(reply["at"] - self.clock.offset_s, reply["code"], reply["output"])
+        return Answer(reply["at"] - self.clock.offset_s, reply["output"])
 
     def ping(self) -> float:
         """The node's own clock."""

@@ -6,7 +6,8 @@ from itertools import pairwise
 
 from ibtestbed.campaign.plan import Trial
 from ibtestbed.engine import workload
-from ibtestbed.engine.nodes import Fleet, Message, now
+from ibtestbed.engine.clock import now
+from ibtestbed.engine.nodes import Fleet, Message
 from ibtestbed.engine.output import output_of
 from ibtestbed.labs.lab import Lab
 from ibtestbed.store.records import (

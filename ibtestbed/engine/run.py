@@ -3,35 +3,42 @@
 import os
 import platform
 import secrets
+import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from importlib.metadata import version
+from pathlib import Path
 from typing import Protocol
 
 from ibtestbed import __version__, paths
+from ibtestbed.analysis.detection import fabric_cases
 from ibtestbed.campaign.plan import Plan, Trial
 from ibtestbed.engine import arming, deployment
 from ibtestbed.engine.ansible import Ansible
-from ibtestbed.engine.nodes import Fleet, now
+from ibtestbed.engine.clock import now
+from ibtestbed.engine.nodes import Fleet
 from ibtestbed.engine.ranks import Habit
-from ibtestbed.engine.reader import Reader, best_observer, cuts_of
+from ibtestbed.engine.reader import Reader
 from ibtestbed.engine.trial import TrialRun
 from ibtestbed.errors import InputError, LabError, refuse
-from ibtestbed.fabric.topology import Cable
+from ibtestbed.fabric.routes import directed_routes
+from ibtestbed.fabric.topology import Cable, Topology
 from ibtestbed.labs.lab import Lab
 from ibtestbed.labs.shell import Shell
 from ibtestbed.slot import Slot, wait_until
-from ibtestbed.store.influx_points import to_line
+from ibtestbed.store.influx_points import PortPoints, finding_line, to_line
 from ibtestbed.store.influx_server import Server
 from ibtestbed.store.influx_writer import InfluxWriter
 from ibtestbed.store.records import Event, PortSample, RunInfo
 from ibtestbed.store.runfolder import RunFolder
+from ibtestbed.store.spool import Spool
 
 _SWEEP_LIMIT_S = 35.0  # OpenSM may wait for its periodic sweep before it raises a port.
 _BOOT_LIMIT_S = 900.0
 _MOST_BROKEN = 3
+_SPOOL_BYTES = 100 << 20
 
 
 class Watcher(Protocol):
@@ -67,6 +74,16 @@ def describe_run(plan: Plan, lab: Lab) -> RunInfo:
     )
 
 
+def cuts_of(trial: Trial) -> set[Cable]:
+    return {cable for fault in trial.faults if fault.cuts for cable in fault.cables}
+
+
+def best_observer(trial: Trial, topology: Topology, powerless: Collection[str]) -> str | None:
+    """The host that keeps most switches in sight through the trial's cuts."""
+    able = [host for host in topology.operators if host not in {*powerless, *trial.unpowered}]
+    return max(able, key=lambda host: len(directed_routes(topology, host, cuts_of(trial))), default=None)
+
+
 def hosts_used(plan: Plan, lab: Lab) -> list[str]:
     unlike = {(frozenset(cuts_of(trial)), frozenset(trial.unpowered)): trial for trial in plan.trials}.values()
     observers = {best_observer(trial, plan.topology, lab.scope.powerless) for trial in unlike}
@@ -96,6 +113,7 @@ class Run:
         self._watcher = watcher
         self._ansible = Ansible(lab.inventory, folder.logs / "ansible.log")
         self._hosts = hosts_used(info.plan, lab)
+        self._points = PortPoints(info.plan.topology)
         self._healthy: set[Cable] | None = None
         self._master: int | None = None
 
@@ -104,7 +122,7 @@ class Run:
         if left := deployment.deploy(self._ansible, self._hosts):
             self._watcher.warn(f"An earlier run had left faults on {', '.join(left)}. They are now undone.")
         with ExitStack() as servers, ExitStack() as session:
-            writer = servers.enter_context(closing(InfluxWriter(influx, self._watcher.warn))) if influx else None
+            writer = servers.enter_context(self._streaming(influx)) if influx else None
 
             def new_fleet() -> Fleet:
                 session.close()
@@ -126,6 +144,18 @@ class Run:
                 if broken == _MOST_BROKEN:
                     raise LabError(f"The testbed failed in {broken} trials in a row: {problem}.")
 
+    @contextmanager
+    def _streaming(self, server: Server) -> Iterator[InfluxWriter]:
+        with tempfile.TemporaryDirectory(prefix="ibtestbed-") as folder:
+            spool = Spool(Path(folder), _SPOOL_BYTES)
+            writer = InfluxWriter(server, self._watcher.warn, spool)
+            try:
+                yield writer
+            finally:
+                writer.close()
+                if missing := writer.refused + spool.dropped + spool.waiting:
+                    self._watcher.warn(f"InfluxDB lacks {missing:,} points of this run. The run folder has them all.")
+
     def _await_boot(self, hosts: list[str]) -> None:
         self._watcher.begin(f"waiting for {', '.join(hosts)} to boot")
         for host in map(self._lab.hosts.__getitem__, hosts):
@@ -141,7 +171,8 @@ class Run:
         topology = self._plan.topology
         if not (observer := best_observer(trial, topology, self._lab.scope.powerless)):
             return None
-        whole = Reader(fleet.nodes[observer], topology, ())
+        node = fleet.nodes[observer]
+        whole = Reader(node.host, node.run, topology)
         if self._healthy is None:
             self._healthy = whole.active_cables()
             self._master = (
@@ -156,7 +187,7 @@ class Run:
         if self._master and not wait_until(lambda: whole.master() == self._master, _SWEEP_LIMIT_S, 0.2):
             self._watcher.warn(f"The subnet manager at {self._master:#018x} is no longer the master.")
             self._master = whole.master()
-        return Reader(fleet.nodes[observer], topology, cuts_of(trial))
+        return Reader(node.host, node.run, topology, cuts_of(trial))
 
     def _habit(self, trial: Trial) -> Habit | None:
         if trial.is_baseline or not trial.job.is_own:
@@ -170,10 +201,13 @@ class Run:
 
             def record(item: Event | PortSample) -> None:
                 writer.write(item)
-                if influx and (line := to_line(self._info, trial, item)):
-                    influx.add(line)
-                if not isinstance(item, PortSample):
+                if isinstance(item, PortSample):
+                    line: str | None = self._points.line(item.port, item.reading())
+                else:
+                    line = to_line(self._info, trial, item)
                     self._watcher.see(item)
+                if influx and line:
+                    influx.add(line)
 
             run = TrialRun(trial, self._lab, fleet, reader, self._habit(trial), record, writer.log)
             try:
@@ -183,6 +217,10 @@ class Run:
                     self._watcher.begin("undoing faults")
                     fleet.close()
                     deployment.recover(self._ansible, live_too=False)
+        if influx and (recorded := self._folder.trial(trial)):
+            tags = {"run": self._info.id, "trial": trial.id}
+            for number, case in enumerate(fabric_cases(recorded, self._plan.topology)):
+                influx.add(finding_line(tags, case.finding, "detected", case.at, number))
         if trial.is_baseline and run.ranks.refusal:
             raise InputError(f"The workload of {trial.id} cannot run: {run.ranks.refusal}.")
         if ended.reason:

@@ -4,8 +4,9 @@ from collections.abc import Callable
 
 from ibtestbed.campaign.plan import Trial
 from ibtestbed.engine.arming import armed_name
-from ibtestbed.engine.collector import Collector
-from ibtestbed.engine.nodes import Fleet, Message, now
+from ibtestbed.engine.clock import now
+from ibtestbed.engine.nodes import Fleet, Message
+from ibtestbed.engine.recorder import Recorder
 from ibtestbed.errors import LabError
 from ibtestbed.store.records import FaultChanged, FaultPlanned, Phase, RequestEnded, StepFinished
 
@@ -21,14 +22,14 @@ class Schedule:
         self,
         trial: Trial,
         fleet: Fleet,
-        collector: Collector | None,
+        recorder: Recorder | None,
         record: Callable[[FaultPlanned | FaultChanged], None],
         unguarded_until: float | None,
     ) -> None:
         """A host with no guard injects nothing that would last beyond ``unguarded_until``."""
         self._trial = trial
         self._fleet = fleet
-        self._collector = collector
+        self._recorder = recorder
         self._record = record
         self._unguarded_until = unguarded_until
         self._numbers = {self._name(number): number for number in range(len(trial.injections))}
@@ -85,9 +86,9 @@ class Schedule:
             if len(fault.variants) > 1:
                 if now() < planned - 2 * self._notice_s:
                     continue
-                assert self._collector
+                assert self._recorder
                 cables = [each.cables[0] for each in fault.variants]
-                variant = cables.index(self._collector.busiest(cables, self._trial.job.nodes))
+                variant = cables.index(self._recorder.busiest(cables, self._trial.job.nodes))
             del self._unsent[number]
             self._fire(number, variant, planned)
 

@@ -6,10 +6,11 @@ import re
 from collections.abc import Callable
 
 from ibtestbed.campaign.plan import Trial
-from ibtestbed.engine.collector import Collector
-from ibtestbed.engine.nodes import Fleet, Node, now
+from ibtestbed.engine.clock import now
+from ibtestbed.engine.nodes import Fleet, Node
 from ibtestbed.engine.ranks import Habit, Ranks
 from ibtestbed.engine.reader import Reader
+from ibtestbed.engine.recorder import Recorder
 from ibtestbed.engine.schedule import Schedule
 from ibtestbed.errors import LabError
 from ibtestbed.labs.lab import Lab
@@ -43,9 +44,9 @@ class TrialRun:
         self._lab = lab
         self._fleet = fleet
         self._record = record
-        self._collector = Collector(reader, record, lab.slowness) if reader else None
+        self._recorder = Recorder(reader, record, lab.slowness) if reader else None
         unguarded_until = lab.ends_at and lab.ends_at - lab.link_up_s
-        self._schedule = Schedule(trial, fleet, self._collector, record, unguarded_until)
+        self._schedule = Schedule(trial, fleet, self._recorder, record, unguarded_until)
         self.ranks = Ranks(trial, lab, fleet, habit, record, log)
 
     @property
@@ -60,7 +61,7 @@ class TrialRun:
         before = _cpu_stall(first)
         self._record(TrialStarted(t=now(), clocks={name: node.clock for name, node in self._fleet.nodes.items()}))
         try:
-            with self._collector.running() if self._collector else contextlib.nullcontext():
+            with self._recorder.running() if self._recorder else contextlib.nullcontext():
                 try:
                     ending = self._follow_job()
                 finally:

@@ -1,32 +1,109 @@
 """The topologies that a campaign can name."""
 
-from ibtestbed.fabric.topology import Cable, Node, Port, Topology
+import math
+import re
+from dataclasses import dataclass, field, replace
+
+from ibtestbed.errors import unknown
+from ibtestbed.fabric.topology import SIMULATED, Cable, Node, Port, Topology
 
 DEFAULT = "leaf-spine"
-_DEVICE = "ibsim0"
+NAMES = (DEFAULT, "fat-tree", "rail-optimised", "back-to-back")
+_MOST_ADAPTERS = 2048
+_HOSTS_A_LEAF = 32
+# The GUIDs have the locally administered bit set, so that none is a real device's.
+_HOST, _LEAF, _SPINE, _MANAGER = (0x0200_0000_0000_0000 + (kind << 20) for kind in (1, 2, 3, 4))
+
+
+@dataclass
+class _Builder:
+    name: str
+    nodes: list[Node] = field(default_factory=list)
+    cables: list[Cable] = field(default_factory=list)
+
+    def adapter(self, name: str, guid: int, ports: int = 1) -> None:
+        self.nodes.append(Node(name, "adapter", guid, ports, SIMULATED, description=name.replace("/", " ")))
+
+    def switches(self, leaves: int, host_ports: int, spines: int) -> None:
+        """Each leaf has a cable to each spine. A subnet manager is on the last port of each of the first two."""
+        for leaf in range(1, leaves + 1):
+            self.nodes.append(Node(f"leaf{leaf}", "switch", _LEAF + 0x100 * leaf, host_ports + spines))
+            self.cables += [
+                Cable(Port(f"leaf{leaf}", host_ports + spine), Port(f"spine{spine}", leaf))
+                for spine in range(1, spines + 1)
+            ]
+        for spine in range(1, spines + 1):
+            self.nodes.append(Node(f"spine{spine}", "switch", _SPINE + 0x100 * spine, leaves + (spine <= 2)))
+        for number in (1, 2):
+            self.adapter(f"sm{number}", _MANAGER + 0x100 * number)
+            self.cables.append(Cable(Port(f"spine{number}", leaves + 1), Port(f"sm{number}", 1)))
+
+    def topology(self, hosts: int, managers: tuple[str, ...] = ("sm1", "sm2")) -> Topology:
+        nodes = tuple(sorted(self.nodes, key=lambda node: node.guid))
+        compute = tuple(f"node{number}" for number in range(1, hosts + 1))
+        return Topology(self.name, nodes, tuple(sorted(self.cables)), compute, managers, rate_gbps=200)
 
 
 def _leaf_spine() -> Topology:
-    compute = ("node1", "node2", "node3", "node4")
-    # The GUIDs have the locally administered bit set, so that none is a real device's.
-    nodes = [Node(name, "adapter", 0x0200_0000_0010_0000 + 0x100 * n, 2, _DEVICE) for n, name in enumerate(compute, 1)]
-    cables = []
-    for n, name in enumerate(compute, 1):
+    fabric = _Builder(DEFAULT)
+    fabric.switches(2, 4, 2)
+    for n in range(1, 5):
+        fabric.adapter(f"node{n}", _HOST + 0x100 * n, 2)
         first, second = ("leaf1", "leaf2") if n <= 2 else ("leaf2", "leaf1")
-        cables += [Cable(Port(first, n), Port(name, 1)), Cable(Port(second, n), Port(name, 2))]
+        fabric.cables += [Cable(Port(first, n), Port(f"node{n}", 1)), Cable(Port(second, n), Port(f"node{n}", 2))]
+    return fabric.topology(4)
+
+
+def _back_to_back() -> Topology:
+    fabric = _Builder("back-to-back", cables=[Cable(Port("node1", 1), Port("node2", 1))])
     for n in (1, 2):
-        nodes += [
-            Node(f"leaf{n}", "switch", 0x0200_0000_0020_0000 + 0x100 * n, 6),
-            Node(f"spine{n}", "switch", 0x0200_0000_0030_0000 + 0x100 * n, 3),
-            Node(f"sm{n}", "adapter", 0x0200_0000_0040_0000 + 0x100 * n, 1, _DEVICE),
-        ]
-        cables += [
-            Cable(Port(f"leaf{n}", 5), Port("spine1", n)),
-            Cable(Port(f"leaf{n}", 6), Port("spine2", n)),
-            Cable(Port(f"spine{n}", 3), Port(f"sm{n}", 1)),
-        ]
-    nodes.sort(key=lambda node: node.guid)
-    return Topology(DEFAULT, tuple(nodes), tuple(sorted(cables)), compute, ("sm1", "sm2"), rate_gbps=200)
+        fabric.adapter(f"node{n}", _HOST + 0x100 * n)
+    return fabric.topology(2, ("node1",))
 
 
-TOPOLOGIES = {DEFAULT: _leaf_spine()}
+def _two_levels(name: str, hosts: int, rails: int, a_leaf: int) -> Topology:
+    """With full bisection. Each rail has leaves of its own, and all share the spines."""
+    fabric, leaves = _Builder(name), math.ceil(hosts / a_leaf)
+    fabric.switches(rails * leaves, a_leaf, a_leaf)
+    ports: dict[str, tuple[Port, ...]] = {"sm1": (Port("sm1", 1),), "sm2": (Port("sm2", 1),)}
+    for index in range(hosts):
+        host = f"node{index + 1}"
+        ports[host] = tuple(Port(f"{host}/mlx5_{rail}" if rails > 1 else host, 1) for rail in range(rails))
+        for rail, port in enumerate(ports[host]):
+            fabric.adapter(port.node, _HOST + 0x100 * (index + 1) + 0x10 * rail)
+            if rail:  # ibsim gives a host one adapter.
+                fabric.nodes[-1] = replace(fabric.nodes[-1], device=None)
+            fabric.cables.append(Cable(Port(f"leaf{rail * leaves + index // a_leaf + 1}", index % a_leaf + 1), port))
+    job_ports = {host: own[0] for host, own in ports.items()}
+    return replace(fabric.topology(hosts), host_ports=ports, job_ports=job_ports)
+
+
+TOPOLOGIES = {DEFAULT: _leaf_spine(), "back-to-back": _back_to_back()}
+
+
+def is_built_in(name: str) -> bool:
+    return name in NAMES or name.partition(":")[0] in ("fat-tree", "rail-optimised", "rail-optimized")
+
+
+def named(name: str) -> Topology:
+    """Raises ValueError for a name that is not built in, or a size that cannot be."""
+    if not is_built_in(name):
+        raise ValueError(unknown("topology", name, NAMES))
+    kind, colon, size = name.partition(":")
+    if kind == "fat-tree":
+        if (
+            not (match := re.fullmatch(r"[0-9]{1,9}", size if colon else "16"))
+            or not 4 <= int(match[0]) <= _MOST_ADAPTERS
+        ):
+            raise ValueError(f"{name!r} is not such as fat-tree:64, with 4 to {_MOST_ADAPTERS:,} hosts")
+        hosts = int(match[0])
+        return _two_levels(f"{kind}:{hosts}", hosts, 1, math.ceil(math.sqrt(hosts)))
+    if kind in ("rail-optimised", "rail-optimized"):
+        match = re.fullmatch(r"([0-9]{1,9})x([2-8])", size if colon else "8x4")
+        if not match or not 2 <= int(match[1]) <= _MOST_ADAPTERS // int(match[2]):
+            raise ValueError(
+                f"{name!r} is not such as {kind}:8x4: hosts, then 2 to 8 rails; {_MOST_ADAPTERS:,} adapters at most"
+            )
+        hosts, rails = int(match[1]), int(match[2])
+        return _two_levels(f"rail-optimised:{hosts}x{rails}", hosts, rails, min(hosts, _HOSTS_A_LEAF))
+    return TOPOLOGIES[name]

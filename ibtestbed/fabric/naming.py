@@ -3,22 +3,20 @@
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
-from ibtestbed.fabric.listing import Listed, Listing, gigabits
+from ibtestbed.fabric.listing import Listed, Listing
+from ibtestbed.fabric.rates import gigabits
 from ibtestbed.fabric.status import LocalPort
 from ibtestbed.fabric.topology import Cable, Node, Port, Topology
 
-# Words that mean something else in a target.
-_RESERVED = re.compile(r"busiest|rail|all|0x[0-9a-f]+|", re.IGNORECASE)
+# Words that mean something else in a target, or to Ansible.
+_RESERVED = re.compile(r"busiest|rail|all|localhost|0x[0-9a-f]+|", re.IGNORECASE)
 
 
-def make_topology(
-    listing: Listing, hosts: Mapping[str, Sequence[LocalPort]], chosen: Mapping[int, str]
-) -> tuple[Topology, dict[Cable, str]]:
-    """And each cable's rate. ``chosen`` has the user's names for nodes, by GUID. No host has a role yet."""
-    nodes = {
-        guid: Listed(n.is_switch, n.description, n.port_count, dict(n.port_guids)) for guid, n in listing.nodes.items()
-    }
+def make_topology(listing: Listing, hosts: Mapping[str, Sequence[LocalPort]], chosen: Mapping[int, str]) -> Topology:
+    """``chosen`` has the user's names for nodes, by GUID. No host has a role yet."""
+    nodes = {guid: replace(node, port_guids=dict(node.port_guids)) for guid, node in listing.nodes.items()}
     owners = {port_guid: guid for guid, node in nodes.items() for port_guid in node.port_guids.values()}
     names, devices, own_ends = dict(chosen), {}, {}
     for host, ports in hosts.items():
@@ -33,7 +31,7 @@ def make_topology(
     for ends, rate in listing.cables.items():
         a, b = sorted((not nodes[guid].is_switch, Port(names[guid], number)) for guid, number in ends)
         rates[Cable(a[1], b[1])] = rate
-    topology = Topology(
+    return Topology(
         name="discovered",
         nodes=tuple(
             Node(
@@ -44,6 +42,7 @@ def make_topology(
                 devices.get(g),
                 n.port_guids,
                 n.description,
+                n.model,
             )
             for g, n in sorted(nodes.items())
         ),
@@ -52,8 +51,34 @@ def make_topology(
         subnet_managers=(),
         rate_gbps=max(map(gigabits, rates.values()), default=0.0),
         host_ports={host: tuple(Port(names[guid], number) for guid, number in ends) for host, ends in own_ends.items()},
+        rates={str(cable.a): rate for cable, rate in rates.items()},
     )
-    return topology, rates
+
+
+def updated(known: Topology, text: str, name_map: str) -> Topology:
+    """With what a new listing adds or changes. Names stay, and so does a cable that is down."""
+    listing = Listing()
+    for node in known.nodes:
+        listing.nodes[node.guid] = Listed(
+            node.kind == "switch", node.description, node.port_count, dict(node.port_guids), node.model
+        )
+    for cable in known.cables:
+        one, other = ((known.by_name[end.node].guid, end.number) for end in cable)
+        listing.join(one, other, known.rate(cable))
+    listing.read(text)
+    before = {guid: node.description for guid, node in listing.nodes.items()}
+    listing.rename(name_map)
+    own = {port.node for port in known.host_of}
+    kept = {n.guid: n.name for n in known.nodes if n.name in own or listing.nodes[n.guid].description == before[n.guid]}
+    found = make_topology(listing, {}, kept)
+    devices = {node.guid: node.device for node in known.nodes}
+    nodes = tuple(replace(node, device=devices.get(node.guid)) for node in found.nodes)
+    return replace(known, nodes=nodes, cables=found.cables, rates=found.rates, rate_gbps=found.rate_gbps)
+
+
+def short_name(description: str) -> str:
+    """For a node whose neighbours are not known."""
+    return _suggestions(Listed(False, description))[0 if description.startswith("MF0;") else -1]
 
 
 def _from_descriptions(nodes: Mapping[int, Listed], taken: set[str]) -> dict[int, str]:
@@ -65,7 +90,10 @@ def _from_descriptions(nodes: Mapping[int, Listed], taken: set[str]) -> dict[int
         head = name.partition("/")[0]
         return uses[name] == 1 and head not in taken and not _RESERVED.fullmatch(head)
 
-    return {guid: next(filter(is_free, suggestions), f"{guid:#018x}") for guid, suggestions in options.items()}
+    return {
+        guid: next(filter(is_free, suggestions), f"{guid:#018x}" if guid >= 0 else f"lid-{-guid}")
+        for guid, suggestions in options.items()
+    }
 
 
 def _suggestions(node: Listed) -> list[str]:
@@ -78,4 +106,4 @@ def _suggestions(node: Listed) -> list[str]:
 
 
 def _word(text: str) -> str:
-    return re.sub(r"[^\w.-]+", "-", text, flags=re.ASCII).strip("-")
+    return re.sub(r"[^\w.-]+", "-", text, flags=re.ASCII)[:60].strip("-.")

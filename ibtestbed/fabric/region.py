@@ -40,13 +40,20 @@ def hops_from(topology: Topology, start: str, cut: Collection[Cable]) -> dict[st
 
 def region(topology: Topology, also: Collection[Cable]) -> Topology:
     """The hosts' own cables and those given, with the switches between them."""
-    own = [port for host in topology.operators for port in topology.rails(host)]
+    rails = {host: topology.rails(host) for host in topology.operators}
+    own = [port for ports in rails.values() for port in ports if topology.by_name[port.node].device]
     cables = [*also, *(topology.cable_at[port] for port in own if port in topology.cable_at)]
     kept = {port.node for port in own} | {end.node for cable in cables for end in cable}
     kept |= switches_between(topology, kept)
+    inside = tuple(cable for cable in topology.cables if cable.a.node in kept and cable.b.node in kept)
     return replace(
         topology,
         nodes=tuple(node for node in topology.nodes if node.name in kept),
-        cables=tuple(cable for cable in topology.cables if cable.a.node in kept and cable.b.node in kept),
+        cables=inside,
+        host_ports={
+            h: tuple(p for p in ports if p.node in kept) for h, ports in topology.host_ports.items() if h in rails
+        },
+        job_ports={host: port for host, port in topology.job_ports.items() if host in rails},
+        rates={str(cable.a): topology.rate(cable) for cable in inside},
         is_partial=any(switch.name not in kept for switch in topology.switches),
     )

@@ -34,3 +34,15 @@ def directed_routes(topology: Topology, host: str, cut: Collection[Cable]) -> di
             routes[far] = Route(route.via, (*route.hops, port.number))
             queue.extend((onward, routes[far]) for onward in topology.ports_of(far))
     return routes
+
+
+def route_into(topology: Topology, host: str, routes: Mapping[str, Route], port: Port) -> Route | None:
+    """To a switch, or into an adapter by that very port. ``routes`` are those to the switches."""
+    if topology.is_switch(port.node):
+        return routes.get(port.node)
+    own = topology.senders(host)
+    if port in own:
+        return Route(port, (0,))
+    peer = topology.peer(port)
+    near = Route(peer, (0,)) if peer in own else routes.get(peer.node)
+    return near and Route(near.via, (*near.hops, peer.number))

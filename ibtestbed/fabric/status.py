@@ -1,7 +1,10 @@
 """Reads what ``ibstat`` and ``sminfo`` print."""
 
+import contextlib
 import re
 from dataclasses import dataclass
+
+from ibtestbed.fabric.topology import in_order
 
 _SMINFO = re.compile(r"sm lid (\d+) sm guid (0x[0-9a-f]+), .* SMINFO_(\w+)")
 
@@ -37,7 +40,7 @@ def parse_ibstat(text: str) -> list[LocalPort]:
         head, *blocks = re.split(r"(?m)^\s*Port (?=\d+:)", adapter)
         for block in blocks:
             values = dict(re.findall(r"(?m)^\s*([A-Z][\w ]+): (\S+)", head + "\n" + block))
-            if "Port GUID" in values:
+            with contextlib.suppress(KeyError, ValueError):  # It is cut short.
                 port = LocalPort(
                     device=device,
                     number=int(block.partition(":")[0]),
@@ -51,7 +54,7 @@ def parse_ibstat(text: str) -> list[LocalPort]:
                     is_infiniband=values.get("Link layer", "IB") in ("InfiniBand", "IB"),  # Old releases say IB.
                 )
                 ports.append(port)
-    return sorted(ports, key=lambda port: re.sub(r"\d+", lambda digits: digits[0].zfill(8), str(port)))
+    return sorted(ports, key=lambda port: in_order(str(port)))
 
 
 def parse_sminfo(text: str) -> SubnetManager | None:

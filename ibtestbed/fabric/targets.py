@@ -51,7 +51,8 @@ def _named(topology: Topology) -> dict[str, list[Port]]:
         for rail, port in enumerate(named[host], 1):
             # A host with one adapter has that adapter's name, and so its port numbers.
             named[str(port) if port.node == host else f"{host}:{rail}"] = [port]
-            named[f"{host}/{topology.by_name[port.node].device}:{port.number}"] = [port]
+            if device := topology.by_name[port.node].device:
+                named[f"{host}/{device}:{port.number}"] = [port]
             if host in topology.compute:
                 named.setdefault(f"rail:{rail}", []).append(port)
     return named

@@ -1,8 +1,16 @@
 """A fabric's nodes and the cables between their ports."""
 
+import re
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal, NamedTuple
+
+SIMULATED = "ibsim0"  # What a host calls its adapter under ibsim, which lets it send only from that one's port 1.
+
+
+def in_order(name: str) -> str:
+    """A key that puts node2 before node10."""
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(8), name)
 
 
 class Port(NamedTuple):
@@ -37,6 +45,12 @@ class Node:
     device: str | None = None  # What its host calls an adapter.
     port_guids: dict[int, int] = field(default_factory=dict)
     description: str = ""
+    model: str = ""  # Its device ID.
+
+    @property
+    def is_in_a_switch(self) -> bool:
+        """SHARP's aggregation nodes are listed as adapters."""
+        return "Aggregation Node" in self.description
 
     def port_guid(self, number: int) -> int:
         """A switch's ports share its GUID. Where none was read, an adapter's follow on from its own."""
@@ -50,12 +64,14 @@ class Topology:
     cables: tuple[Cable, ...]
     compute: tuple[str, ...]
     subnet_managers: tuple[str, ...]
-    rate_gbps: float
-    # Each host's InfiniBand ports, cabled or not, and the one that its jobs use. In a built-in topology
-    # these are empty: a host is the adapter of the same name, and uses port 1.
+    rate_gbps: float  # Of the fastest cable.
+    # Each host's InfiniBand ports, cabled or not, and the one that its jobs use. Where these are empty,
+    # a host is the adapter of the same name, and uses port 1.
     host_ports: dict[str, tuple[Port, ...]] = field(default_factory=dict)
     job_ports: dict[str, Port] = field(default_factory=dict)
     is_partial: bool = False  # The fabric has more switches than these.
+    rates: dict[str, str] = field(default_factory=dict)  # By each cable's end `a`. Where this is empty, 4xHDR.
+    slowdown: int = 1  # Its links carry so many times less than their rates.
 
     @cached_property
     def by_name(self) -> dict[str, Node]:
@@ -64,6 +80,23 @@ class Topology:
     @cached_property
     def by_guid(self) -> dict[int, Node]:
         return {node.guid: node for node in self.nodes}
+
+    @cached_property
+    def by_port_guid(self) -> dict[int, Node]:
+        return {node.port_guid(number): node for node in self.nodes for number in range(1, node.port_count + 1)}
+
+    @cached_property
+    def index(self) -> dict[str, int]:
+        return {node.name: place for place, node in enumerate(self.nodes)}
+
+    @cached_property
+    def adapter_index(self) -> dict[str, int]:
+        return {node.name: place for place, node in enumerate(self.adapters)}
+
+    @cached_property
+    def host_of(self) -> dict[Port, str]:
+        """For each of the ports that are known to be a host's."""
+        return {port: host for host in self.host_ports or self.operators for port in self.rails(host)}
 
     @cached_property
     def cable_at(self) -> dict[Port, Cable]:
@@ -94,9 +127,18 @@ class Topology:
         return self.job_ports.get(host, Port(host, 1))
 
     def senders(self, host: str) -> list[Port]:
-        """The ports that a host can send management packets from, its job's first. ibsim gives it only one."""
+        """The ports that a host can send management packets from, its job's first."""
         ports = dict.fromkeys([self.job_port(host), *self.host_ports.get(host, ())])
-        return [port for port in ports if port in self.cable_at]
+        devices = {port: self.by_name[port.node].device for port in ports if port in self.cable_at}
+        return [port for port, device in devices.items() if device and (device != SIMULATED or port.number == 1)]
+
+    def rate(self, cable: Cable) -> str:
+        return self.rates.get(str(cable.a), "4xHDR")
+
+    def every_port(self) -> list[Port]:
+        """Those with a cable, the two ends of each together, and then the switches' others."""
+        spare = (Port(node.name, number) for node in self.switches for number in range(1, node.port_count + 1))
+        return list(dict.fromkeys([*self.cable_at, *spare]))
 
     def is_switch(self, name: str) -> bool:
         return self.by_name[name].kind == "switch"

@@ -1,5 +1,6 @@
 """What every fault kind has."""
 
+import re
 from abc import abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -79,6 +80,11 @@ class Fault(Timing):
         """Those that are the kind's own, in seconds, shares and bits a second."""
         own = ((name, value) for name, value in self if name not in Fault.model_fields and value is not None)
         return {name: list(value) if isinstance(value, tuple) else value for name, value in own}
+
+    def names(self) -> set[str]:
+        """All that may be a host's."""
+        lists = [[self.target], getattr(self, "senders", None) or (), *getattr(self, "groups", ())]
+        return {re.split("[:/]", name)[0] for names in lists for name in names}
 
     def wording(self) -> str:
         """The parameters that were given, with their units."""

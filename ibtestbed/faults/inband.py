@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from ibtestbed.fabric.routes import Route, directed_routes
+from ibtestbed.fabric.routes import Route, directed_routes, route_into
 from ibtestbed.fabric.scope import Scope
 from ibtestbed.fabric.topology import Cable, Port
 from ibtestbed.faults.base import Ends, Fault, Ground, Site
@@ -70,13 +70,4 @@ def staged(ground: Ground, host: str, cables: Sequence[Cable], also_cut: Collect
 
 
 def route_to(ground: Ground, host: str, port: Port) -> Route | None:
-    """To a switch, or into an adapter by that very port."""
-    topology = ground.topology
-    routes = directed_routes(topology, host, ground.also_cut)
-    if topology.is_switch(port.node):
-        return routes.get(port.node)
-    if port in topology.senders(host):
-        return Route(port, (0,))
-    peer = topology.peer(port)
-    near = Route(peer, (0,)) if peer in topology.senders(host) else routes.get(peer.node)
-    return near and Route(near.via, (*near.hops, peer.number))
+    return route_into(ground.topology, host, directed_routes(ground.topology, host, ground.also_cut), port)

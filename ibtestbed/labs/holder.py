@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -36,7 +37,12 @@ def standing(kind: str) -> dict[str, Any] | None:
     return facts if facts and facts["kind"] == kind else None
 
 
-def start(kind: str, arguments: Sequence[str], facts: Callable[[], Mapping[str, object]]) -> "subprocess.Popen[bytes]":
+def start(
+    kind: str,
+    arguments: Sequence[str],
+    facts: Callable[[], Mapping[str, object]],
+    prepare: Callable[[Path], None] = lambda _: None,
+) -> "subprocess.Popen[bytes]":
     """Run the kind's daemon until it is ready. It ends when its stdin closes, unless it is let go first."""
     place = slot()
     lock = place.take()
@@ -48,6 +54,7 @@ def start(kind: str, arguments: Sequence[str], facts: Callable[[], Mapping[str, 
     daemon = [sys.executable, "-m", f"ibtestbed.labs.{kind}.daemon", *arguments]
     log = place.folder / f"{kind}.log"
     with lock, log.open("wb") as errors:
+        prepare(place.folder)
         # The shell stays as the namespace's first process, to reap what the nodes leave behind.
         process = subprocess.Popen(
             [*UNSHARE, "sh", "-c", '"$@"; exit', kind, *daemon],

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from ibtestbed.fabric.scope import Scope
-from ibtestbed.fabric.topology import Cable, Port, Topology
+from ibtestbed.fabric.topology import Port, Topology
 from ibtestbed.labs.inventory import Inventory
 from ibtestbed.labs.shell import Shell
 
@@ -29,6 +29,9 @@ class Host:
     shares_cores: bool = False  # The job must give way to the injector.
     sudo: tuple[str, ...] = ()  # Put before an InfiniBand tool.
     tool_options: tuple[str, ...] = ()
+    # Put before a program that sends management datagrams itself. None where only the tools may.
+    before_mads: tuple[str, ...] | None = None
+    m_key: int = field(default=0, repr=False)
     guard: Guard = "none"
     unready: str = ""  # Why it cannot run a job.
     holder: str | None = None  # The user whose campaign was running on it when it was asked.
@@ -45,7 +48,6 @@ class Host:
 class Lab:
     name: str
     topology: Topology
-    rates: Mapping[Cable, str]
     hosts: Mapping[str, Host]
     scope: Scope
     inventory: Inventory

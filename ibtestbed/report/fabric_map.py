@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from ibtestbed.analysis.exposure import LOOK_BACK_S, cables_on, job_paths
 from ibtestbed.analysis.timeline import FaultHistory, Timeline
+from ibtestbed.fabric.tiers import tiers
 from ibtestbed.fabric.topology import Cable, Port, Topology
 
 _LEAST_WIDTH, _COLUMN_WIDTH, TIER_HEIGHT = 440, 68, 68
@@ -28,17 +29,11 @@ class FaultMap:
 
 def lay_out(topology: Topology) -> tuple[float, dict[str, tuple[float, float]]]:
     """The width, and each node's place: compute nodes at the bottom, and each other node a tier up for each cable."""
-    tiers = [list(dict.fromkeys(port.node for host in topology.compute for port in topology.rails(host)))]
-    placed = set(tiers[0])
-    while above := {topology.peer(port).node for name in tiers[-1] for port in topology.ports_of(name)} - placed:
-        tiers.append(sorted(above))
-        placed |= above
-    if apart := sorted(set(topology.by_name) - placed):
-        tiers.append(apart)
-    width = max(_LEAST_WIDTH, _COLUMN_WIDTH * max(map(len, tiers)))
+    rows = tiers(topology, (port.node for host in topology.compute for port in topology.rails(host)))
+    width = max(_LEAST_WIDTH, _COLUMN_WIDTH * max(map(len, rows)))
     return width, {
-        name: (width * (column + 0.5) / len(tier), TIER_HEIGHT * (len(tiers) - 1 - level) + 16)
-        for level, tier in enumerate(tiers)
+        name: (width * (column + 0.5) / len(tier), TIER_HEIGHT * (len(rows) - 1 - level) + 16)
+        for level, tier in enumerate(rows)
         for column, name in enumerate(tier)
     }
 

@@ -2,15 +2,14 @@
 
 from datetime import UTC, datetime
 
-import jinja2
 import numpy as np
 from plotly.offline import get_plotlyjs
 
-from ibtestbed import units
 from ibtestbed.analysis.summary import Summary
 from ibtestbed.analysis.timeline import Timeline
-from ibtestbed.report import charts, fabric_map, table
+from ibtestbed.report import charts, detection, fabric_map, table
 from ibtestbed.report.findings import findings
+from ibtestbed.report.templating import template
 from ibtestbed.store.records import RunInfo
 
 _MOST_MAPS = 4  # For each trial.
@@ -36,20 +35,15 @@ def render(info: RunInfo, summary: Summary, timelines: list[Timeline]) -> str:
                 "first_nonfinite_step": next(map(int, losses.steps[~np.isfinite(losses.values)]), None),
             }
         )
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader(__package__),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-    )
-    environment.filters |= {"seconds": units.show_seconds, "share": units.show_share, "rate": units.show_rate}
-    return environment.get_template("report.html").render(
+    return template("report.html").render(
         info=info,
         summary=summary,
         started=f"{datetime.fromtimestamp(info.started, UTC):%Y-%m-%d %H:%M} UTC",
         findings=findings(summary, by_id, topology),
         headings=table.COLUMNS,
         rows=table.rows(summary),
+        detection=detection.matrix(summary),
+        detectors=detection.DETECTORS,
         trials=trials,
         topology=topology,
         positions=positions,

@@ -1,15 +1,18 @@
 """The InfluxDB schema: records as points."""
 
 import math
+from collections.abc import Mapping
 
 from influxdb_client import Point
 
 from ibtestbed.campaign.plan import Trial
+from ibtestbed.diagnosis.findings import Finding
+from ibtestbed.fabric.sweep import Reading
+from ibtestbed.fabric.topology import Port, Topology
 from ibtestbed.store.records import (
     Evaluated,
     Event,
     FaultChanged,
-    PortSample,
     RequestEnded,
     RunInfo,
     StepFinished,
@@ -21,19 +24,11 @@ _NOT_FIELDS = {"t", "event", "rank", "collectives", "answer", "checksum"}
 _LARGEST_INTEGER = 2**63 - 1  # InfluxDB 1.x has no unsigned type.
 
 
-def to_line(info: RunInfo, trial: Trial, record: Event | PortSample) -> str | None:
+def to_line(info: RunInfo, trial: Trial, record: Event) -> str | None:
     """Line protocol, or None for a record that only the run folder keeps."""
     tags: dict[str, object] = {"run": info.id, "trial": trial.id}
     fields: dict[str, object]
     match record:
-        case PortSample(port=port):
-            topology = info.plan.topology
-            guid, peer = topology.by_name[port.node].port_guid(port.number), topology.peer(port)
-            name = "ib_port"
-            tags = {"node": port.node, "guid": f"{guid:#018x}", "port": port.number}
-            tags |= {"peer": peer.node, "peer_port": peer.number}
-            fields = {"state": record.state, "rate": record.rate_gbps}
-            fields |= {counter: min(value, _LARGEST_INTEGER) for counter, value in record.counters.items()}
         case StepFinished() | Evaluated() | RequestEnded():
             name = "workload"
             tags |= {"scenario": trial.scenario, "rank": record.rank}
@@ -54,7 +49,56 @@ def to_line(info: RunInfo, trial: Trial, record: Event | PortSample) -> str | No
             fields = {"target": trial.scenario, "phase": phase, "text": f"{trial.id} {phase}"}
         case _:
             return None
+    return _line(name, tags, fields, _nanoseconds(record.t))
+
+
+def finding_line(tags: Mapping[str, object], finding: Finding, phase: str, t: float, number: int) -> str:
+    """Points with the same tags and time would be one, so each of a moment's findings has a number."""
+    fields = {"target": " - ".join(finding.where), "phase": phase, "text": f"{finding.text} ({phase})"}
+    return _line("event", {**tags, "kind": finding.kind}, fields, _nanoseconds(t) + 1 + number % 999)
+
+
+class PortPoints:
+    """A fabric has thousands of ports, so all that does not change in a port's line is worked out once."""
+
+    def __init__(self, topology: Topology) -> None:
+        self._topology = topology
+        self._heads: dict[tuple[Port, str, str, str, tuple[str, ...]], str] = {}
+        self._forms: dict[tuple[str, ...], str] = {}
+
+    def line(self, port: Port, reading: Reading, late_s: float = 0.0) -> str:
+        key, names = (port, reading.state, reading.physical, reading.rate, reading.saturated), tuple(reading.counters)
+        if key not in self._heads:
+            self._heads[key] = self._head(port, reading)
+        if names not in self._forms:
+            self._forms[names] = "".join(f",{name}=%di" for name in names) + " %d"
+        values = tuple(reading.counters.values())
+        if values and max(values) > _LARGEST_INTEGER:
+            values = tuple(min(value, _LARGEST_INTEGER) for value in values)
+        return self._heads[key] + self._forms[names] % (*values, _nanoseconds(reading.t + late_s))
+
+    def _head(self, port: Port, reading: Reading) -> str:
+        topology = self._topology
+        guid = topology.by_name[port.node].port_guid(port.number)
+        tags: dict[str, object] = {"node": port.node, "guid": f"{guid:#018x}", "port": port.number}
+        if port in topology.cable_at:
+            tags |= dict(zip(("peer", "peer_port"), topology.peer(port), strict=True))
+        fields: dict[str, object] = {
+            "state": reading.state,
+            "physical_state": reading.physical,
+            "up": int(reading.is_up),
+        }
+        fields |= {"rate": reading.rate_gbps, "saturated": len(reading.saturated)}
+        return _line("ib_port", tags, fields, 0).removesuffix(" 0")
+
+
+def _nanoseconds(t: float) -> int:
+    return round(t * 1e6) * 1000
+
+
+def _line(name: str, tags: Mapping[str, object], fields: Mapping[str, object], time_ns: int) -> str:
     # Line protocol cannot say a backslash at the end of a tag, or before a separator, so it is stored as U+FF3C.
     safe = {tag: str(value).replace("\\", "\N{FULLWIDTH REVERSE SOLIDUS}") for tag, value in tags.items()}
-    point = Point.from_dict({"measurement": name, "tags": safe, "fields": fields, "time": round(record.t * 1e6) * 1000})
-    return str(point.to_line_protocol())
+    return str(
+        Point.from_dict({"measurement": name, "tags": safe, "fields": fields, "time": time_ns}).to_line_protocol()
+    )

@@ -1,4 +1,4 @@
-"""Streams points to InfluxDB in the background. A run never waits for it, and never fails with it."""
+"""Streams points to InfluxDB in the background. Nothing waits for it, or fails with it."""
 
 import threading
 from collections import deque
@@ -11,37 +11,36 @@ from influxdb_client.client.write_api import SYNCHRONOUS
 from influxdb_client.rest import ApiException
 
 from ibtestbed.store.influx_server import Server
+from ibtestbed.store.spool import Spool
 
 _INTERVAL_S = 0.5
 _BATCH = 5000
-_BACKLOG = 200_000  # About 50 MB, or a quarter of an hour of the twin.
+_HOPELESS = (HTTPStatus.BAD_REQUEST, HTTPStatus.UNPROCESSABLE_ENTITY)  # Sending the same points again would not help.
 
 
 class InfluxWriter:
-    def __init__(self, server: Server, warn: Callable[[str], None]) -> None:
+    """What the server does not take waits in the spool."""
+
+    def __init__(self, server: Server, warn: Callable[[str], None], spool: Spool) -> None:
+        self.refused = 0
         self._server = server
         self._warn = warn
+        self._spool = spool
         self._client = InfluxDBClient(server.url, server.token or None, org=server.org, timeout=5000, retries=False)
         self._has_v2 = True
         self._waiting: deque[str] = deque()
-        self._missing = 0
         self._failing = False
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._stream, daemon=True)
         self._thread.start()
 
-    def add(self, line: str) -> None:
-        if len(self._waiting) < _BACKLOG:
-            self._waiting.append(line)
-        else:
-            self._missing += 1
+    def add(self, *lines: str) -> None:
+        self._waiting.extend(lines)
 
     def close(self) -> None:
         self._closing.set()
         self._thread.join()
         self._client.close()
-        if missing := self._missing + len(self._waiting):
-            self._warn(f"InfluxDB lacks {missing:,} points of this run. The run folder has them all.")
 
     def _stream(self) -> None:
         while not self._closing.wait(_INTERVAL_S):
@@ -49,27 +48,36 @@ class InfluxWriter:
         self._flush()
 
     def _flush(self) -> None:
-        while self._waiting:
-            batch = [self._waiting.popleft() for _ in range(min(_BATCH, len(self._waiting)))]
-            try:
-                self._post("\n".join(batch))
-            except (ApiException, urllib3.exceptions.HTTPError, OSError) as error:
-                self._report(error)
-                if getattr(error, "status", None) in (
-                    HTTPStatus.BAD_REQUEST,
-                    HTTPStatus.UNPROCESSABLE_ENTITY,
-                ):
-                    self._missing += len(batch)  # Sending the same points again would not help.
-                else:
-                    self._waiting.extendleft(reversed(batch))
+        """New points go first, so that a dashboard is live while the spool drains."""
+        is_taking = True
+        while is_taking or self._waiting:
+            if self._waiting:
+                body = "\n".join(self._waiting.popleft() for _ in range(min(_BATCH, len(self._waiting))))
+                if not (is_taking := is_taking and self._send(body)):
+                    self._spool.put(body)
+            elif not (kept := self._spool.oldest()):
                 return
-            self._failing = False
+            elif is_taking := self._send(kept):
+                self._spool.drop_oldest()
 
-    def _report(self, error: Exception) -> None:
-        if not self._failing:
-            why = f"{error.status} {error.message or error.reason}" if isinstance(error, ApiException) else "no answer"
-            self._warn(f"InfluxDB at {self._server.url} is not taking points ({why}). The run goes on, and will retry.")
-        self._failing = True
+    def _send(self, body: str) -> bool:
+        """False if it is worth another try."""
+        try:
+            self._post(body)
+        except (ApiException, urllib3.exceptions.HTTPError, OSError) as error:
+            if not self._failing:
+                why = (
+                    f"{error.status} {error.message or error.reason}"
+                    if isinstance(error, ApiException)
+                    else "no answer"
+                )
+                self._warn(f"InfluxDB at {self._server.url} is not taking points ({why}). It will be tried again.")
+            self._failing = True
+            if is_hopeless := getattr(error, "status", None) in _HOPELESS:
+                self.refused += body.count("\n") + 1
+            return is_hopeless
+        self._failing = False
+        return True
 
     def _post(self, body: str) -> None:
         if self._has_v2:

@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from ibtestbed.campaign.expect import Cause
 from ibtestbed.campaign.plan import Plan
+from ibtestbed.fabric.sweep import Reading
 from ibtestbed.fabric.topology import Cable, Port
 
 FORMAT = 1
@@ -44,6 +45,18 @@ class PortSample(Timed):
     state: str
     rate_gbps: float
     counters: dict[str, int]  # Cumulative; only those that were read at this moment.
+    sweep: int = 0
+    physical: str = ""
+    rate: str = ""
+    saturated: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, port: Port, reading: Reading, sweep: int) -> "PortSample":
+        own = {name: getattr(reading, name) for name in Reading.__slots__}
+        return cls(port=port, sweep=sweep, rate_gbps=reading.rate_gbps, **own)
+
+    def reading(self) -> Reading:
+        return Reading(self.t, self.state, self.physical, self.rate, self.counters, self.saturated)
 
 
 class ClockOffset(Record):
@@ -62,6 +75,14 @@ class Routing(Timed):
     event: Literal["routing"] = "routing"
     lids: dict[str, int]  # Of the port that each host's jobs use.
     tables: dict[str, dict[int, int]]  # switch -> LID -> port
+
+
+class Swept(Timed):
+    """It follows that sweep's samples."""
+
+    event: Literal["swept"] = "swept"
+    sweep: int
+    masters: dict[str, int | None]  # By the port that asked: the master's port GUID, or null if none answered.
 
 
 class JobLaunched(Timed):
@@ -194,6 +215,7 @@ class TrialEnded(Timed):
 Event = Annotated[
     TrialStarted
     | Routing
+    | Swept
     | JobLaunched
     | RankConnected
     | RankFlows

@@ -16,7 +16,7 @@ from ibtestbed.store.records import FORMAT, Event, PortSample, RunInfo, TrialEnd
 
 _INFO, _CAMPAIGN, _EVENTS, _COUNTERS = "run.json", "campaign.resolved.yml", "events.jsonl", "counters.jsonl"
 SUMMARY, REPORT = "summary.json", "report.html"
-_OWN_NAMES = (_INFO, _CAMPAIGN, SUMMARY, REPORT, "trials", "logs", "faults")
+_OWN_NAMES = (_INFO, _CAMPAIGN, SUMMARY, REPORT, "trials", "logs", "faults", "topology")
 _EVENT: TypeAdapter[Event] = TypeAdapter(Event)
 _SAMPLE = TypeAdapter(PortSample)
 _PLAN = TypeAdapter(Plan)

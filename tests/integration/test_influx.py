@@ -9,6 +9,7 @@ import urllib3
 from ibtestbed.store import influx_server
 from ibtestbed.store.influx_points import to_line
 from ibtestbed.store.influx_writer import InfluxWriter
+from ibtestbed.store.spool import Spool
 from tests import madeup
 from tests.bench import eventually, fault, query
 
@@ -43,11 +44,11 @@ def test_a_nan_loss_is_kept_and_an_outage_costs_the_run_folder_nothing(bench):
 
 
 @pytest.mark.usefixtures("home")
-def test_points_wait_out_an_outage():
+def test_points_wait_out_an_outage(tmp_path):
     warnings = []
     with influx_server.standing_or_throwaway() as server:
         pass
-    with closing(InfluxWriter(server, warnings.append)) as writer:
+    with closing(InfluxWriter(server, warnings.append, Spool(tmp_path / "spool", 1 << 20))) as writer:
         for line in lines(loss=math.inf):
             writer.add(line)
         eventually(lambda: warnings)
@@ -58,9 +59,9 @@ def test_points_wait_out_an_outage():
 
 
 @pytest.mark.usefixtures("home")
-def test_names_stay_text():
+def test_names_stay_text(tmp_path):
     with influx_server.standing_or_throwaway() as server:
-        with closing(InfluxWriter(server, pytest.fail)) as writer:
+        with closing(InfluxWriter(server, pytest.fail, Spool(tmp_path / "spool", 1 << 20))) as writer:
             for line in lines(name="'a b,c=\"é\" d\\'"):
                 writer.add(line)
         stored = {row["scenario"] for row in query(server.url, "SELECT step, scenario FROM workload")}

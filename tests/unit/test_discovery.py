@@ -2,7 +2,6 @@
 
 from collections import Counter
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 
@@ -12,14 +11,7 @@ from ibtestbed.fabric.region import region
 from ibtestbed.fabric.status import parse_ibstat, parse_sminfo
 from ibtestbed.fabric.topology import Port
 from tests import fabrics
-
-SAMPLES = Path(__file__).parents[3] / "shared/samples"
-
-
-def sample(name):
-    if not SAMPLES.is_dir():
-        pytest.skip("the captures from real clusters are not ours to ship, and are not beside this checkout")
-    return (SAMPLES / f"{name}.txt").read_text()
+from tests.samples import sample
 
 
 def topology_of(text, hosts=(), chosen=()):
@@ -39,14 +31,15 @@ def topology_of(text, hosts=(), chosen=()):
     ],
 )
 def test_real_listings(name, switches, adapters, rates, one):
-    topology, found = topology_of(sample(f"ibnetdiscover-{name}"))
+    topology = topology_of(sample(f"ibnetdiscover-{name}"))
+    found = topology.rates
     assert (len(topology.switches), len(topology.adapters), Counter(found.values())) == (switches, adapters, rates)
     assert len(topology.by_name) == len(topology.nodes)
     assert one in topology.by_name
 
 
 def test_a_terminal_log_with_its_tabs_lost():
-    topology, _ = topology_of(sample("ibnetdiscover-hdr-putty-excerpt"))
+    topology = topology_of(sample("ibnetdiscover-hdr-putty-excerpt"))
     assert topology.peer(Port("sat11-0101-0927-20ib0", 21)) == Port("sat11-0101-0903-01ib1-A-L16-U2", 20)
 
 
@@ -65,9 +58,7 @@ def test_real_ibstat_of_a_roce_host_has_no_infiniband_port():
 def test_a_few_hosts_of_a_large_fabric_have_a_small_region():
     text = sample("ibnetdiscover-ndr-dgx")
     guids = {"a": 0xE09D7303007A4BD8, "b": 0xE09D730300156FF6}
-    topology, _ = topology_of(
-        text, {host: parse_ibstat(fabrics.ibstat({"mlx5_0": guid})) for host, guid in guids.items()}
-    )
+    topology = topology_of(text, {host: parse_ibstat(fabrics.ibstat({"mlx5_0": guid})) for host, guid in guids.items()})
     part = region(replace(topology, compute=("a", "b")), ())
     assert [adapter.name for adapter in sorted(part.adapters, key=lambda node: node.name)] == ["a", "b"]
     assert part.is_partial
@@ -87,5 +78,5 @@ def test_a_description_cannot_take_a_name_that_means_something_else(description)
     text = fabrics.listing(
         {0x51: "MF0;leaf-3:MQM9701/U1"}, {1: "anything", 2: description}, [(0x51, 1, 1, 1), (0x51, 2, 2, 1)]
     )
-    topology, _ = topology_of(text, {"ours": parse_ibstat(fabrics.ibstat({"mlx5_0": 1}))})
+    topology = topology_of(text, {"ours": parse_ibstat(fabrics.ibstat({"mlx5_0": 1}))})
     assert [str(cable) for cable in topology.cables] == ["leaf-3:1 - ours:1", "leaf-3:2 - 0x0000000000000002:1"]

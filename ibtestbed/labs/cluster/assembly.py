@@ -1,6 +1,6 @@
 """Makes a lab of the hosts that were surveyed."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from ibtestbed.errors import refuse
@@ -40,15 +40,21 @@ class Cluster:
             hosts[survey.name] |= {"ansible_become": True} if survey.shell is survey.member.root else {}
         return self.inventory.acting_on(hosts)
 
-    def lab(self) -> Lab:
+    def lab(self, excuse: Callable[[str], None] | None = None) -> Lab:
+        """Given ``excuse``, it is told of each host that cannot be used, and the lab is made of the others."""
         surveys, failures = survey_all(self.on_fabric)
-        refuse(failures | {survey.name: survey.portless or _pythonless(survey) for survey in surveys})
+        failures |= {survey.name: why for survey in surveys if (why := survey.portless or _pythonless(survey))}
+        surveys = [survey for survey in surveys if survey.name not in failures]
+        if not (excuse and surveys):
+            refuse(failures)
+        else:
+            for name, why in failures.items():
+                excuse(f"{name} is left out: {why}.")
         fabric = discover(surveys)
         settings = surveys[0].member.settings
         return Lab(
             name=settings.lab,
             topology=fabric.topology,
-            rates=fabric.rates,
             hosts={survey.name: _host(survey) for survey in surveys},
             scope=find_scope(fabric.topology, surveys, fabric.masters),
             inventory=self.inventory_of(surveys),
@@ -68,6 +74,7 @@ def _pythonless(survey: Survey) -> str:
 
 
 def _host(survey: Survey) -> Host:
+    is_by_tools = survey.member.settings.collector == "perfquery"
     return Host(
         name=survey.name,
         shell=survey.shell,
@@ -82,6 +89,8 @@ def _host(survey: Survey) -> Host:
         fork_server=f"{survey.folder}/fork-server",
         sudo=survey.sudo,
         tool_options=("-z", f"{survey.folder}/diags.conf") if survey.member.settings.m_key else (),
+        before_mads=() if survey.sections["mads"] and not survey.sudo and not is_by_tools else None,
+        m_key=survey.member.settings.m_key,
         guard=survey.guard,
         unready=_why_unready(survey),
         holder=survey.holder,

@@ -7,7 +7,7 @@ from ibtestbed.errors import InputError, LabError
 from ibtestbed.fabric.listing import Listing
 from ibtestbed.fabric.naming import make_topology
 from ibtestbed.fabric.status import parse_sminfo
-from ibtestbed.fabric.topology import Cable, Port, Topology
+from ibtestbed.fabric.topology import Port, Topology
 from ibtestbed.labs.cluster.members import in_group
 from ibtestbed.labs.cluster.survey import Survey
 
@@ -17,7 +17,6 @@ _SCAN_LIMIT_S = 300.0
 @dataclass(frozen=True)
 class Fabric:
     topology: Topology
-    rates: dict[Cable, str]
     masters: list[Port]
 
 
@@ -38,7 +37,7 @@ def discover(surveys: Sequence[Survey]) -> Fabric:
                     )
                 if master := parse_sminfo(survey.run_tool("sminfo", port).text):
                     master_guids.add(master.guid)
-    topology, rates = make_topology(listing, {s.name: s.ports for s in surveys}, _chosen_names(surveys, listing))
+    topology = make_topology(listing, {s.name: s.ports for s in surveys}, _chosen_names(surveys, listing))
     members = [survey.member for survey in surveys]
     topology = replace(
         topology,
@@ -48,7 +47,7 @@ def discover(surveys: Sequence[Survey]) -> Fabric:
     )
     masters = [p for p in topology.adapter_ports if topology.by_name[p.node].port_guid(p.number) in master_guids]
     masters += [Port(switch.name, 0) for switch in topology.switches if switch.guid in master_guids]
-    return Fabric(topology, rates, masters)
+    return Fabric(topology, masters)
 
 
 def _refuse_twins(surveys: Sequence[Survey]) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from ibtestbed.errors import InputError
-from ibtestbed.fabric import targets
+from ibtestbed.fabric import hosts, targets
 from ibtestbed.fabric.scope import SPEEDS, Scope
 from ibtestbed.fabric.topology import Cable, Port, Topology
 from ibtestbed.labs.cluster import equipment
@@ -20,7 +20,7 @@ def find_scope(topology: Topology, surveys: Sequence[Survey], masters: Collectio
     able = [survey for survey in surveys if not survey.powerless]
     one_way = dict(zip((survey.name for survey in able), side_by_side(_why_one_way, able), strict=True))
     is_vm = surveys[0].member.settings.lab == "vm"
-    scope = Scope(equipment.capabilities(is_vm), topology, aliases=_aliases(topology))
+    scope = Scope(equipment.capabilities(is_vm), topology, aliases=hosts.aliases(topology))
     return replace(
         scope,
         ports=_allowed(topology, surveys, scope),
@@ -32,13 +32,6 @@ def find_scope(topology: Topology, surveys: Sequence[Survey], masters: Collectio
         powerless={survey.name: survey.powerless for survey in surveys if survey.powerless},
         one_way={name: why for name, why in one_way.items() if why},
     )
-
-
-def _aliases(topology: Topology) -> dict[str, str]:
-    """So that a campaign from the twin runs as it is, unless one of its names means something else here."""
-    aliases = {f"node{number}": host for number, host in enumerate(topology.compute, 1)}
-    taken = {*topology.operators, *(node.name.partition("/")[0] for node in topology.nodes)}
-    return aliases if taken.isdisjoint(aliases) else {}
 
 
 def _allowed(topology: Topology, surveys: Sequence[Survey], scope: Scope) -> frozenset[Port]:

@@ -15,7 +15,7 @@ from ibtestbed.errors import InputError, unknown
 from ibtestbed.units import Seconds
 
 PREFIX = "ibtestbed_"
-ROLES = ("rdma", "opensm", "ipoib", "clock", "python", "influxdb", "grafana")
+ROLES = ("rdma", "opensm", "ipoib", "clock", "python", "influxdb", "grafana", "monitor")
 
 
 def _words(value: Any) -> Any:
@@ -66,6 +66,7 @@ class Settings(BaseModel):
     rate_gbps: float | None = None
     m_key: Annotated[_Number, Field(repr=False)] = 0
     power_command: Annotated[tuple[str, ...], BeforeValidator(_command)] = ()
+    collector: Literal["mad", "perfquery"] = "mad"
     lease: Annotated[Seconds, Field(ge=3)] = 30.0
     folder: Annotated[str, AfterValidator(_plain_path)] | None = None
     skip_roles: Annotated[tuple[Annotated[str, AfterValidator(_known_role)], ...], BeforeValidator(_words)] = ()

@@ -18,6 +18,7 @@ section sockets && grep -a @ibtestbed /proc/net/unix
 section systemd && [ -d /run/systemd/system ] && echo running
 section lingering && [ -e "/var/lib/systemd/linger/$(id -un)" ] && echo yes
 section umad && [ -w /dev/infiniband/umad0 ] && echo writable
+section mads && [ -e /dev/infiniband/umad0 ] && ldconfig -p | grep -m1 libibumad.so.3
 section programs && for tool in tc ib_write_bw mlxreg mstreg mlxlink mstlink; do command -v $tool >/dev/null && echo $tool; done
 section units && systemctl list-units --plain --no-legend --state=running '*opensm@*'
 section gpus && nvidia-smi -L

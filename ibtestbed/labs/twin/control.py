@@ -3,7 +3,7 @@
 import json
 import socketserver
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from ibtestbed.errors import IbtestbedError, InputError
 from ibtestbed.labs.twin import layout
@@ -11,17 +11,25 @@ from ibtestbed.labs.twin.links import Links
 from ibtestbed.labs.twin.managers import SubnetManagers
 from ibtestbed.labs.twin.wire import Wire
 
-_USAGE = """usage: ibtwin status
+_USAGE = """usage: ibtwin status | wake HOST...
        ibtwin wire add NAME NODE:PORT KEY=VALUE... | wire show NAME | wire remove NAME
        ibtwin adapter remove|rescan|show NODE
        ibtwin opensm kill|pause|restore|sweep|show NODE"""
 
 
-def serve(wire: Wire, links: Links, managers: SubnetManagers, status: Callable[[], object]) -> None:
+def serve(
+    wire: Wire,
+    links: Links,
+    managers: SubnetManagers,
+    status: Callable[[], object],
+    wake: Callable[[Sequence[str]], None],
+) -> None:
     def answer(seed: str, *arguments: str) -> str:
         match arguments:
             case ["status"]:
                 return json.dumps(status())
+            case ["wake", *hosts]:
+                wake(hosts)
             case ["wire", "add", name, port, *settings]:
                 wire.add(name, port, settings, int(seed))
             case ["wire", "show", name]:

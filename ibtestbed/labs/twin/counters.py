@@ -12,14 +12,21 @@ from ibtestbed.labs.twin.simulator import Simulator
 from ibtestbed.labs.twin.toollock import ToolLock
 
 
-def interface_totals() -> dict[str, tuple[int, int, int, int]]:
-    """For each interface: 4-byte words and packets received, then sent."""
-    totals = {}
-    for line in Path("/proc/self/net/dev").read_text().splitlines()[2:]:
-        name, _, columns = line.partition(":")
-        values = columns.split()
-        totals[name.strip()] = (int(values[0]) // 4, int(values[1]), int(values[8]) // 4, int(values[9]))
-    return totals
+class Traffic:
+    def __init__(self) -> None:
+        self._lines: set[str] = set()
+        self._totals: dict[str, tuple[int, ...]] = {}
+
+    def since_last(self) -> dict[str, tuple[int, ...]]:
+        """For each interface that moved: 4-byte words and packets received, then sent."""
+        lines, gains = set(Path("/proc/self/net/dev").read_text().splitlines()[2:]), {}
+        for line in lines - self._lines:
+            name, *values = line.replace(":", " ").split()
+            totals = int(values[0]) // 4, int(values[1]), int(values[8]) // 4, int(values[9])
+            gains[name] = tuple(map(int.__sub__, totals, self._totals.get(name, (0, 0, 0, 0))))
+            self._totals[name] = totals
+        self._lines = lines
+        return gains
 
 
 class Counters:
@@ -30,8 +37,8 @@ class Counters:
         self._simulator = simulator
         self._client = client
         self._tools = ToolLock(layout.COUNTER_LOCK)
-        self._interfaces = {cable: layout.interface(topology, cable.a) for cable in topology.cables}
-        self._seen = interface_totals()
+        self._cables = {layout.bridge_port(topology, cable.a): cable for cable in topology.cables}
+        self._traffic = Traffic()
         self._owed: defaultdict[Port, Counter[str]] = defaultdict(Counter)
         self._guard = threading.RLock()
 
@@ -39,6 +46,13 @@ class Counters:
         if amount:
             with self._guard:
                 self._owed[port][counter] += amount
+
+    def lose(self, sender: Port, packets: int, size_bytes: int) -> None:
+        """They were sent, and never came. The kernel counts a cable at its end ``a``, and drops just inside that."""
+        if sender == self._topology.cable_at[sender].a:
+            self._carry(sender, "Xmit", size_bytes // 4, packets)
+        else:
+            self._carry(self._topology.peer(sender), "Rcv", -(size_bytes // 4), -packets)
 
     def clear(self, port: Port) -> None:
         with self._guard:
@@ -55,18 +69,17 @@ class Counters:
             return go
 
     def _count_traffic(self) -> None:
-        totals = interface_totals()
-        for cable, name in self._interfaces.items():
-            words_in, packets_in, words_out, packets_out = map(int.__sub__, totals[name], self._seen[name])
-            for sender, receiver, words, packets in [
-                (cable.b, cable.a, words_in, packets_in),
-                (cable.a, cable.b, words_out, packets_out),
-            ]:
-                for port, way in [(sender, "Xmit"), (receiver, "Rcv")]:
-                    self.add(port, f"Port{way}Data", words)
-                    self.add(port, f"Port{way}Pkts", packets)
-                    self.add(port, f"PortUnicast{way}Pkts", packets)
-        self._seen = totals
+        for name, (words_in, packets_in, words_out, packets_out) in self._traffic.since_last().items():
+            if cable := self._cables.get(name):
+                for port, way in [(cable.b, "Xmit"), (cable.a, "Rcv")]:
+                    self._carry(port, way, words_in, packets_in)
+                for port, way in [(cable.a, "Xmit"), (cable.b, "Rcv")]:
+                    self._carry(port, way, words_out, packets_out)
+
+    def _carry(self, port: Port, way: str, words: int, packets: int) -> None:
+        self.add(port, f"Port{way}Data", words)
+        self.add(port, f"Port{way}Pkts", packets)
+        self.add(port, f"PortUnicast{way}Pkts", packets)
 
     def _settle(self, source: str, subnet: Subnet) -> None:
         held = {}
@@ -83,6 +96,8 @@ class Counters:
         for port in held:
             owed = self._owed.pop(port)
             for name, (_, width) in mad.COUNTERS.items():
-                if amount := owed[name.partition(".")[2]]:
+                if (amount := owed[name.partition(".")[2]]) > 0:
                     values.append((port, name, min(held[port][name] + amount, 256**width - 1)))
+            for counter, amount in owed.items():
+                self.add(port, counter, min(amount, 0))  # A counter never falls, so later packets make up for it.
         self._simulator.set_counters(values)

@@ -5,15 +5,16 @@ import contextlib
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ibtestbed.errors import LabError
-from ibtestbed.fabric.builtin import TOPOLOGIES
-from ibtestbed.fabric.topology import Topology
+from ibtestbed.errors import InputError, LabError, unknown
+from ibtestbed.fabric.hosts import DEFAULT_HOSTS
+from ibtestbed.fabric.topology import Cable, Topology
 from ibtestbed.labs.tether import end_with_owner
-from ibtestbed.labs.twin import control, layout, mad, nodes
+from ibtestbed.labs.twin import blueprint, control, layout, mad, nodes
 from ibtestbed.labs.twin.counters import Counters
 from ibtestbed.labs.twin.dataplane import DataPlane
 from ibtestbed.labs.twin.drops import Drops
@@ -28,7 +29,8 @@ from ibtestbed.labs.twin.simulator import Simulator
 from ibtestbed.labs.twin.wire import Wire
 from ibtestbed.slot import wait_until
 
-_TICK_S = 0.01
+_TICK_S, _TICK_A_PORT_S = 0.01, 4e-5
+_MOST_HOSTS = 64
 _COPY_COUNTERS_S = 0.05
 _CHORES_S = 0.25
 
@@ -44,65 +46,98 @@ class Firmware:
     def __init__(self, topology: Topology, preload: str, logs: Path, sweep_on_change: bool) -> None:
         run("mount", "-t", "tmpfs", "twin", "/run")
         layout.RUN.mkdir()
-        nodes.furnish(topology, preload)
+        nodes.furnish(preload)
         self._topology = topology
-        self._sweep_on_change = sweep_on_change
+        self._sweep_on_change = sweep_on_change or not topology.switches  # Only a switch sends a trap.
         self._plane = DataPlane(topology)
         self._simulator = Simulator(topology)
-        client = mad.Client()
+        client = mad.Client(topology)
         self._counters = Counters(topology, self._simulator, client)
         self._links = Links(topology, self._simulator, client, self._counters)
         self._shapers = Shapers(topology, self._counters)
-        drops = Drops(topology, self._counters)
-        self._wire = Wire(topology, drops, Relays(topology, self._plane, self._counters), self._shapers)
-        self._partitions = Partitions(topology, client, drops)
+        self._drops = Drops(topology, self._counters)
+        relays = Relays(topology, self._plane, self._counters)
+        self._wire = Wire(topology, self._drops, relays, self._shapers, self._lay)
+        self._partitions = Partitions(topology, client, self._drops)
         self._managers = SubnetManagers(topology, self._simulator, preload, logs)
-        self._subnet = Subnet()
+        self._subnet = self._at_first = self._simulator.subnet()
+        self._turn = threading.RLock()
 
     def bring_up(self) -> None:
-        master, *standbys = self._topology.subnet_managers
+        topology = self._topology
+        self.wake(topology.operators if len(topology.compute) <= DEFAULT_HOSTS else topology.subnet_managers)
+        master, *standbys = topology.subnet_managers
         self._managers.restore(master)
-        self._await("OpenSM did not bring the ports up", lambda now: all(p.is_active for p in now.ports.values()))
+        self._await(
+            "OpenSM did not bring the ports up", lambda now: all(now.ports[p].is_active for p in topology.cable_at)
+        )
         for name in standbys:
             self._managers.restore(name)
         self._follow(self._simulator.subnet())
         wanted = {master: "master"} | dict.fromkeys(standbys, "standby")
         self._await("the subnet managers did not agree on a master", lambda _: self._managers.roles() == wanted)
-        control.serve(self._wire, self._links, self._managers, self._status)
+        control.serve(self._wire, self._links, self._managers, self._status, self.wake)
         for chore in (self._wire.count, self._managers.watch):
             threading.Thread(target=_repeat, args=(chore,), daemon=True).start()
 
+    def wake(self, hosts: Sequence[str]) -> None:
+        """Give each a namespace, if it has none yet."""
+        with self._turn:
+            if strangers := set(hosts) - set(self._topology.operators):
+                raise InputError(unknown("host", min(strangers), self._topology.operators))
+            if not (asleep := [host for host in dict.fromkeys(hosts) if host not in self._plane.hosts]):
+                return
+            if len(self._plane.hosts) + len(asleep) > _MOST_HOSTS:
+                raise InputError(f"only {_MOST_HOSTS} of the twin's hosts can run something")
+            for host in asleep:
+                nodes.name(self._topology, host)
+            self._plane.add_hosts(asleep)
+            self._follow(replace(self._subnet))
+
     def run(self) -> None:
         next_copy = next_chores = 0.0
+        # A large fabric's state takes long to read, and the job needs the cores.
+        tick_s = max(_TICK_S, _TICK_A_PORT_S * len(self._subnet.ports))
         while True:
-            time.sleep(_TICK_S)
-            subnet = self._simulator.subnet()
-            if self._links.train(subnet, self._follow):
+            time.sleep(tick_s)
+            with self._turn:
                 subnet = self._simulator.subnet()
-                if self._sweep_on_change:
-                    self._managers.sweep()
-            self._follow(subnet)
+                if self._links.train(subnet, self._follow):
+                    subnet = self._simulator.subnet()
+                    if self._sweep_on_change:
+                        self._managers.sweep()
+                self._follow(subnet)
             now = time.monotonic()
-            if now >= next_copy and self._counters.copy(subnet):
-                self._partitions.enforce()
-                next_copy = now + _COPY_COUNTERS_S
+            if now >= next_copy:
+                self._drops.count()
+                if self._counters.copy(subnet):
+                    self._partitions.enforce(self._plane.hosts)
+                    next_copy = now + _COPY_COUNTERS_S
             if now >= next_chores:
                 self._simulator.free_dead_clients(lambda pid, _: not Path("/proc", pid).exists())
                 next_chores = now + _CHORES_S
 
+    def _lay(self, cable: Cable) -> None:
+        if cable not in self._plane.cables:
+            if cable.b not in self._topology.host_of:
+                raise InputError(f"{cable} leads to no host, and carries no packets")
+            self.wake([self._topology.host_of[cable.b]])
+
     def _await(self, failure: str, condition: Callable[[Subnet], bool]) -> None:
-        if not wait_until(lambda: condition(self._simulator.subnet()), 30):
+        ports = len(self._subnet.ports)
+        if not wait_until(lambda: condition(self._simulator.subnet()), 30 + ports / 50, max(0.02, ports / 10_000)):
             raise LabError(failure)
 
     def _follow(self, subnet: Subnet) -> None:
         if subnet is not self._subnet:
-            self._shapers.follow(subnet)
+            self._shapers.follow(subnet, self._plane.cables)
             self._plane.follow(subnet)
             self._subnet = subnet
 
     def _status(self) -> dict[str, Any]:
         subnet = self._subnet
         return {
+            "hosts": self._plane.hosts,
             "subnet_managers": self._managers.roles(),
             "cables_down": {
                 str(cable): ", ".join(f"{subnet.ports[end].logical}/{subnet.ports[end].physical}" for end in cable)
@@ -115,7 +150,7 @@ class Firmware:
                 *(
                     f"{cable} runs at {rate_gbps:g} Gb/s"
                     for cable in self._topology.cables
-                    if (rate_gbps := subnet.ports[cable.a].rate_gbps) != self._topology.rate_gbps
+                    if (rate_gbps := subnet.ports[cable.a].rate_gbps) != self._at_first.ports[cable.a].rate_gbps
                 ),
             ],
         }
@@ -123,7 +158,6 @@ class Firmware:
 
 def main() -> None:
     parser = argparse.ArgumentParser()
-    parser.add_argument("topology")
     parser.add_argument("preload")
     parser.add_argument("logs", type=Path)
     parser.add_argument("--sweep-on-change", action="store_true")
@@ -131,7 +165,7 @@ def main() -> None:
     end_with_owner()
     try:
         firmware = Firmware(
-            TOPOLOGIES[arguments.topology], arguments.preload, arguments.logs, arguments.sweep_on_change
+            blueprint.read(arguments.logs), arguments.preload, arguments.logs, arguments.sweep_on_change
         )
         firmware.bring_up()
         print("ready", flush=True)

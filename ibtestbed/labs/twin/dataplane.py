@@ -1,6 +1,7 @@
 """Bridges and veth pairs that carry real packets the way the subnet's tables say."""
 
 import threading
+from collections.abc import Sequence
 
 from ibtestbed.fabric.topology import Cable, Port, Topology
 from ibtestbed.labs.twin import layout
@@ -18,17 +19,45 @@ for setting in ipv6/conf/all/disable_ipv6=1 ipv6/conf/default/disable_ipv6=1 \
     if [ -w "$file" ]; then echo "${setting#*=}" > "$file"; fi
 done
 """
+# One segment to a packet, so that loss and counters see packets of the size that a cable carries.
+_SHAPE = f"mtu {layout.MTU} gso_max_segs 1"
 
 
 class DataPlane:
+    """Every switch and trunk is there from the start. A host, and its cables, are there once it is added.
+
+    A cable between two adapters has a bridge in it, so that it too has an interface in the fabric's namespace.
+    """
+
     def __init__(self, topology: Topology) -> None:
         self._topology = topology
+        self.hosts: list[str] = []
+        self.cables: list[Cable] = []
         self._up: set[Cable] = set()
         self._lids: dict[Port, int] = {}
         self._entries: dict[tuple[str, int], Port] = {}
         self._diverted: set[Port] = set()
         self._guard = threading.Lock()
-        self._build()
+        run("sh", "-c", _TUNE)
+        bridges = ["mgmt", *(layout.bridge(topology, n) for n in {cable.a.node for cable in topology.cables})]
+        bridges += {layout.bridge(topology, switch.name) for switch in topology.switches} - set(bridges)
+        batch("ip", ["link set lo up", *(f"link add {name} up type bridge mcast_snooping 0" for name in bridges)])
+        self._lay(list(filter(topology.is_trunk, topology.cables)))
+
+    def add_hosts(self, hosts: Sequence[str]) -> None:
+        topology = self._topology
+        batch("ip", (f"netns add {host}" for host in hosts))
+        for host in hosts:
+            run("sh", "-c", _TUNE, node=host)
+        line = "link add mgmt{} master mgmt up type veth peer name eth0 netns {}"
+        batch("ip", (line.format(number, host) for number, host in enumerate(hosts, len(self.hosts))))
+        self._lay(list(dict.fromkeys(topology.cable_at[port] for host in hosts for port in topology.rails(host))))
+        for host in hosts:
+            lines = ["link set lo up"]
+            for network, name in enumerate(["eth0", *(layout.interface(topology, p) for p in topology.rails(host))]):
+                lines += [f"addr add {layout.address(topology, host, network)}/16 dev {name}", f"link set {name} up"]
+            batch("ip", lines, host)
+        self.hosts = [*self.hosts, *hosts]
 
     def follow(self, subnet: Subnet) -> None:
         """Copy the LIDs, the forwarding tables and the state of each cable."""
@@ -45,87 +74,69 @@ class DataPlane:
             batch("ip", [*self._joining(port), leaving])
             self._write([("replace", key, port) for key, own in self._entries.items() if own == port])
 
-    def _interface(self, port: Port) -> str:
-        return layout.interface(self._topology, port)
-
     def _member(self, port: Port) -> str:
-        """The interface that stands for a switch's port in its bridge."""
-        return layout.relay_port(self._topology, port) if port in self._diverted else self._interface(port)
+        """The interface that stands for a port in its bridge."""
+        return (layout.relay_port if port in self._diverted else layout.bridge_port)(self._topology, port)
 
     def _joining(self, port: Port) -> list[str]:
-        name = self._member(port)
+        name, flood = self._member(port), "off" if self._topology.is_switch(port.node) else "on"
         return [
             f"link set {name} master {layout.bridge(self._topology, port.node)}",
-            f"link set {name} type bridge_slave learning off flood off mcast_flood off bcast_flood off",
+            f"link set {name} type bridge_slave learning off flood {flood} mcast_flood off bcast_flood off",
         ]
 
-    def _build(self) -> None:
-        topology = self._topology
-        hosts = [node.name for node in topology.adapters]
-        batch("ip", (f"netns add {host}" for host in hosts))
-        for host in (None, *hosts):
-            run("sh", "-c", _TUNE, node=host)
-        links = ["link set lo up", "link add mgmt up type bridge mcast_snooping 0"]
-        links += [
-            f"link add {layout.bridge(topology, s.name)} up type bridge mcast_snooping 0" for s in topology.switches
-        ]
-        for number, host in enumerate(hosts):
-            links.append(f"link add mgmt{number} master mgmt up type veth peer name eth0 netns {host}")
-        # One segment to a packet, so that loss and counters see packets of the size that a cable carries.
-        shape = f"mtu {layout.MTU} gso_max_segs 1"
-        for number, (a, b) in enumerate(topology.cables):
-            # The kernel puts off a carrier change for up to a second where a veth's two ends have the same index.
-            far = "" if topology.is_switch(b.node) else f"netns {b.node}"
-            links.append(
-                f"link add {self._interface(a)} index {1000 + 2 * number} {shape} type veth "
-                f"peer name {self._interface(b)} index {1001 + 2 * number} {shape} {far}"
-            )
-        switch_ports = [port for switch in topology.switches for port in topology.ports_of(switch.name)]
-        links += [line for port in switch_ports for line in self._joining(port)]
-        links += [f"link set {self._interface(cable.b)} up" for cable in topology.cables if topology.is_trunk(cable)]
-        batch("ip", links)
-        for host in hosts:
-            self._build_host(host)
-
-    def _build_host(self, host: str) -> None:
-        ports = self._topology.ports_of(host)
-        lines = ["link set lo up"]
-        for network, name in [(0, "eth0"), *((port.number, self._interface(port)) for port in ports)]:
-            lines += [
-                f"addr add {layout.address(self._topology, host, network)}/16 dev {name}",
-                f"link set {name} up",
-            ]
-        batch("ip", lines, host)
+    def _lay(self, cables: Sequence[Cable]) -> None:
+        topology, lines = self._topology, []
+        for number, (a, b) in enumerate(cables, len(self.cables)):
+            pairs = [(a, b)] if topology.is_switch(a.node) else [(a, b), (Port(a.node, 0), a)]
+            for index, (near, far) in enumerate(pairs, 500 + 2 * number):
+                place = "" if topology.is_switch(far.node) else f"netns {topology.host_of[far]}"
+                # The kernel puts off a carrier change for up to a second where a veth's two ends have the same index.
+                lines.append(
+                    f"link add {layout.bridge_port(topology, near)} index {100_000 + 2 * index} {_SHAPE} type veth "
+                    f"peer name {layout.interface(topology, far)} index {100_001 + 2 * index} {_SHAPE} {place}"
+                )
+                lines += self._joining(near)
+            if topology.is_switch(b.node) or len(pairs) > 1:
+                inner = b if topology.is_switch(b.node) else Port(a.node, 0)
+                lines += [*self._joining(inner), f"link set {layout.bridge_port(topology, inner)} up"]
+        batch("ip", lines)
+        self.cables = [*self.cables, *cables]
 
     def _follow_cables(self, subnet: Subnet) -> None:
-        up = {cable for cable in self._topology.cables if all(subnet.ports[end].is_active for end in cable)}
-        batch("ip", (f"link set {self._interface(c.a)} {'up' if c in up else 'down'}" for c in up ^ self._up))
+        up = {cable for cable in self.cables if all(subnet.ports[end].is_active for end in cable)}
+        names = {cable: layout.bridge_port(self._topology, cable.a) for cable in up ^ self._up}
+        batch("ip", (f"link set {name} {'up' if cable in up else 'down'}" for cable, name in names.items()))
         self._up = up
 
     def _follow_lids(self, subnet: Subnet) -> None:
-        lids = {port: lid for port in self._topology.adapter_ports if (lid := subnet.ports[port].lid)}
+        topology = self._topology
+        rails = {port: rail for host in self.hosts for rail, port in enumerate(topology.rails(host), 1)}
+        lids = {port: lid for port in rails if (lid := subnet.ports[port].lid)}
         if lids == self._lids:
             return
-        for host in self._topology.adapters:
+        for host in self.hosts:
             lines = []
-            for own in (port for port in lids if port.node == host.name):
-                name = self._interface(own)
-                lines.append(f"link set {name} address {layout.mac(lids[own])}")
+            for own in filter(lids.__contains__, topology.rails(host)):
+                name = layout.interface(topology, own)
+                if lids[own] != self._lids.get(own):
+                    lines.append(f"link set {name} address {layout.mac(lids[own])}")
                 lines += [
-                    f"neigh replace {layout.address(self._topology, other.node, other.number)} "
+                    f"neigh replace {layout.address(topology, topology.host_of[other], rails[other])} "
                     f"lladdr {layout.mac(lid)} dev {name} nud permanent"
                     for other, lid in lids.items()
-                    if other.number == own.number and other != own
+                    if rails[other] == rails[own] and other != own
                 ]
-            batch("ip", lines, host.name)
+            batch("ip", lines, host)
         self._lids = lids
 
     def _follow_tables(self, subnet: Subnet) -> None:
+        laid = {end for cable in self.cables for end in cable}
         entries = {
-            (switch, lid): Port(switch, number)
+            (switch, lid): port
             for switch, table in subnet.tables.items()
-            for lid, number in table.items()
-            if Port(switch, number) in self._topology.cable_at
+            for lid in self._lids.values()
+            if (port := Port(switch, table.get(lid, 0))) in laid
         }
         changes = [("del", key, port) for key, port in self._entries.items() if key not in entries]
         changes += [("replace", key, port) for key, port in entries.items() if self._entries.get(key) != port]

@@ -12,6 +12,7 @@ from ibtestbed.labs.twin.counters import Counters
 from ibtestbed.labs.twin.nftables import Nftables
 
 _STEPS = 10**9
+_HEADER_BYTES = 14  # An interface counts them, and nftables does not.
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,7 @@ class Drop:
     chance: float
     counted: tuple[tuple[Port, str], ...]  # The counters that each lost packet moves.
     sizes: tuple[int, int] = (0, 1 << 16)
+    is_on_the_wire: bool = True  # Otherwise the switch refused it.
 
 
 class Drops:
@@ -28,7 +30,7 @@ class Drops:
     def __init__(self, topology: Topology, counters: Counters) -> None:
         self._topology = topology
         self._counters = counters
-        self._sets: dict[str, tuple[Sequence[Drop], Counter[int]]] = {}
+        self._sets: dict[str, tuple[Sequence[Drop], Counter[tuple[int, str]]]] = {}
         self._nftables = Nftables()
         self._guard = threading.RLock()
 
@@ -56,15 +58,18 @@ class Drops:
             for rule in self._nftables.held("rule") if self._sets else ():
                 drops, seen = self._sets[rule["table"].removeprefix("drops_")]
                 number = int(rule["chain"].removeprefix("drop"))
-                lost = next(part["counter"]["packets"] for part in rule["expr"] if "counter" in part)
+                totals = next(part["counter"] for part in rule["expr"] if "counter" in part)
+                lost, size_bytes = (totals[unit] - seen[number, unit] for unit in ("packets", "bytes"))
+                seen.update({(number, "packets"): lost, (number, "bytes"): size_bytes})
+                if drops[number].is_on_the_wire:
+                    self._counters.lose(drops[number].sender, lost, size_bytes + lost * _HEADER_BYTES)
                 for port, counter in drops[number].counted:
-                    self._counters.add(port, counter, lost - seen[number])
-                seen[number] = lost
+                    self._counters.add(port, counter, lost)
 
     def _chain(self, number: int, drop: Drop) -> str:
         near = self._topology.cable_at[drop.sender].a
         hook, match = ("postrouting", "oifname") if drop.sender == near else ("prerouting", "iifname")
-        names = ", ".join(f'"{name(self._topology, near)}"' for name in (layout.interface, layout.relay_port))
+        names = ", ".join(f'"{name(self._topology, near)}"' for name in (layout.bridge_port, layout.relay_port))
         chance = f"numgen random mod {_STEPS} offset 1 <= {round(drop.chance * _STEPS)}"
         rule = f"{match} {{ {names} }} meta length {drop.sizes[0]}-{drop.sizes[1]} {chance} counter drop"
         return f"chain drop{number} {{ type filter hook {hook} priority 0; {rule}; }}\n"

@@ -9,6 +9,7 @@ RUN = Path("/run/twin")
 BIN = RUN / "bin"
 ENTER = RUN / "enter"
 PYTHON = RUN / "python"  # Ansible cannot take an interpreter whose path has a space in it.
+AS_A_TOOL = RUN / "as-a-tool"  # Put before a program that sends management datagrams itself.
 CONTROL_SOCKET = RUN / "control"
 COUNTER_LOCK = RUN / "counters.lock"
 PORT_LOCK = RUN / "ports.lock"
@@ -25,28 +26,33 @@ def namespace(node: str) -> str:
 
 
 def bridge(topology: Topology, switch: str) -> str:
-    return f"sw{topology.nodes.index(topology.by_name[switch])}"
+    return f"sw{topology.index[switch]}"
+
+
+def bridge_port(topology: Topology, port: Port) -> str:
+    """In the fabric's namespace. Each cable's end ``a`` has one."""
+    return f"{bridge(topology, port.node)}p{port.number}"
 
 
 def interface(topology: Topology, port: Port) -> str:
     """A switch's port is in the fabric's namespace, and an adapter's in its host's."""
     if topology.is_switch(port.node):
-        return f"{bridge(topology, port.node)}p{port.number}"
-    return f"ib{port.number - 1}"
+        return bridge_port(topology, port)
+    return f"ib{topology.rails(topology.host_of[port]).index(port)}"
 
 
 def relay_port(topology: Topology, port: Port) -> str:
     """What takes a switch port's place in its bridge while a relay is in its cable."""
-    return f"{interface(topology, port)}r"
+    return f"{bridge_port(topology, port)}r"
 
 
 def partitions_file(manager: str) -> Path:
     return RUN / "opensm" / manager / "partitions.conf"
 
 
-def address(topology: Topology, node: str, network: int) -> str:
-    """Network 0 is the management network; network N is IPoIB on each adapter's port N."""
-    high, low = divmod(topology.adapters.index(topology.by_name[node]) + 1, 256)
+def address(topology: Topology, host: str, network: int) -> str:
+    """Network 0 is the management network; network N is IPoIB on rail N."""
+    high, low = divmod(topology.adapter_index[topology.job_port(host).node] + 1, 256)
     return f"10.{network}.{high}.{low}"
 
 

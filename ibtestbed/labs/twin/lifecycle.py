@@ -2,29 +2,30 @@
 
 import json
 import subprocess
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from ibtestbed import paths
-from ibtestbed.errors import LabError
-from ibtestbed.fabric.builtin import TOPOLOGIES
+from ibtestbed.errors import InputError, LabError
+from ibtestbed.fabric.hosts import DEFAULT_HOSTS, narrowed
+from ibtestbed.fabric.rates import gigabits
 from ibtestbed.fabric.scope import SPEEDS, Equipment, Manager, Outlet, Scope
-from ibtestbed.fabric.topology import Port, Topology
+from ibtestbed.fabric.topology import Topology, in_order
 from ibtestbed.labs import holder
 from ibtestbed.labs.inventory import Inventory
 from ibtestbed.labs.lab import Host, Lab, node_variables
 from ibtestbed.labs.shell import Shell
-from ibtestbed.labs.twin import layout, requirements
-from ibtestbed.labs.twin.netfile import RATE
+from ibtestbed.labs.twin import blueprint, layout, requirements
 
 _CAPABILITIES = "ibportstate retrain wire flood twin_manager partitions twin_adapter signal flips playbook"
 
 
 @dataclass(frozen=True)
 class Status:
+    hosts: list[str]  # Those with a namespace.
     subnet_managers: dict[str, str]
     cables_down: dict[str, str]
     impairments: list[str]
@@ -33,56 +34,67 @@ class Status:
 def scope(topology: Topology) -> Scope:
     outlets = {
         port: Outlet(
-            host=port.node,
-            rate_bps=topology.rate_gbps * 1e9 / layout.RATE_SCALE,
+            host=host,
+            rate_bps=gigabits(topology.rate(topology.cable_at[port])) * 1e9 / layout.RATE_SCALE,
             interface=layout.interface(topology, port),
-            address=layout.address(topology, port.node, port.number),
+            address=layout.address(topology, host, rail),
             pkey=layout.PKEY,
         )
-        for port in topology.adapter_ports
+        for host in topology.operators
+        for rail, port in enumerate(topology.rails(host), 1)
     }
     equipment = dict.fromkeys(topology.operators, Equipment()) | {
-        name: Equipment(manager=Manager("", str(layout.partitions_file(name)), Port(name, 1), is_master=not place))
+        name: Equipment(manager=Manager("", str(layout.partitions_file(name)), topology.job_port(name), not place))
         for place, name in enumerate(topology.subnet_managers)
     }
-    return Scope(_CAPABILITIES.split(), topology, outlets=outlets, equipment=equipment, speeds=SPEEDS[3:6])
+    slowed = replace(topology, slowdown=layout.RATE_SCALE)
+    return Scope(_CAPABILITIES.split(), slowed, outlets=outlets, equipment=equipment, speeds=SPEEDS[3:6])
 
 
-def find() -> Lab | None:
-    """The twin that is up, if any."""
-    facts = holder.standing("twin")
-    return describe(TOPOLOGIES[facts["topology"]], facts["pid"], facts["versions"]) if facts else None
+def find(hosts: Sequence[str] | None = None) -> Lab | None:
+    """The twin that is up, if any. Given hosts, it has only those for jobs, and each of them can run something."""
+    if not (facts := holder.standing("twin")):
+        return None
+    topology = blueprint.read(holder.slot().folder)
+    if hosts is None:
+        return describe(topology, facts["pid"], facts["versions"])
+    lab = describe(narrowed(topology, hosts, with_first=False), facts["pid"], facts["versions"])
+    if len(topology.compute) > DEFAULT_HOSTS:
+        _ask(lab, "wake", *hosts)
+    return lab
 
 
 def describe(topology: Topology, pid: int | None, versions: Mapping[str, str]) -> Lab:
     """With no process, it is a twin that has yet to be started, and no command can enter it."""
     enter = ("nsenter", f"--target={pid}", "--user", "--mount", "--pid", "--preserve-credentials")
     hosts = {
-        node.name: Host(
-            name=node.name,
-            shell=Shell((*enter, str(layout.ENTER), node.name)),
-            address=layout.address(topology, node.name, 0),
+        name: Host(
+            name=name,
+            shell=Shell((*enter, str(layout.ENTER), name)),
+            address=layout.address(topology, name, 0),
             interface="ib0",
             python=str(layout.PYTHON),
             job_python=str(layout.PYTHON),
-            folder=str(layout.NODE_FOLDERS / node.name),
+            folder=str(layout.NODE_FOLDERS / name),
             fork_server=str(layout.RUN / "fork-server"),
             shares_cores=True,
+            before_mads=(str(layout.AS_A_TOOL),),
         )
-        for node in topology.adapters
+        for name in sorted(topology.operators, key=in_order)
     }
+    own = scope(topology)
     caveats = (
         "This ran on the twin: OpenSM, the InfiniBand tools, PyTorch and the packets are real, the hardware is not.",
         f"Links run at 1/{layout.RATE_SCALE} of their {topology.rate_gbps:g} Gb/s, and all nodes share one machine's "
         "cores, so compare times with the baseline and not with hardware.",
         "The job uses TCP, which retries with back-off. An RDMA queue pair would retry at a fixed interval, then fail.",
+        "The twin's error counters and PortXmitWait are modelled on what its data plane did.",
     )
     return Lab(
         name="twin",
-        topology=topology,
-        rates=dict.fromkeys(topology.cables, RATE),
+        topology=own.topology,
         hosts=hosts,
-        scope=scope(topology),
+        scope=own,
         inventory=_inventory(topology, hosts.values()),
         caveats=caveats,
         versions=versions,
@@ -114,11 +126,17 @@ def up(topology: Topology, sweep_on_change: bool = False) -> None:
 
 
 @contextmanager
-def standing_or_throwaway(topology: Topology) -> Iterator[Lab]:
+def standing_or_throwaway(topology: Topology, hosts: Sequence[str] | None = None) -> Iterator[Lab]:
     """The twin that is up, else one that ends with this block, or with this process."""
-    with nullcontext() if find() else _start(topology, sweep_on_change=False):
+    standing = find()
+    if standing and (standing.topology.nodes, standing.topology.cables) != (topology.nodes, topology.cables):
+        raise InputError(
+            f"The twin that is up is {standing.topology.name}, and this needs {topology.name}. "
+            "End it with `ibtestbed lab down`, or give the campaign that `topology`."
+        )
+    with nullcontext() if standing else _start(topology, sweep_on_change=False):
         gone = LabError(f"The twin ended while it was in use. Its logs are in {holder.slot().folder}.")
-        if not (lab := find()):
+        if not (lab := find(hosts)):
             raise gone
         try:
             yield lab
@@ -129,18 +147,26 @@ def standing_or_throwaway(topology: Topology) -> Iterator[Lab]:
 
 
 def status(lab: Lab) -> Status:
-    command = next(iter(lab.hosts.values())).command(["ibtwin", "status"])
+    return Status(**json.loads(_ask(lab, "status")))
+
+
+def _ask(lab: Lab, *words: str) -> str:
+    command = lab.hosts[lab.topology.subnet_managers[0]].command(["ibtwin", *words])
     answer = subprocess.run(command, capture_output=True, text=True, check=False)
+    if answer.returncode == InputError.exit_code:
+        raise InputError(answer.stderr.strip() or answer.stdout.strip())
     if answer.returncode:
         raise LabError(f"The twin does not answer: {answer.stderr.strip()}. Run `ibtestbed lab down`.")
-    return Status(**json.loads(answer.stdout))
+    return answer.stdout
 
 
 def _start(topology: Topology, sweep_on_change: bool) -> "subprocess.Popen[bytes]":
     requirements.check()
-    arguments = [topology.name, str(requirements.preload_library()), str(holder.slot().folder)]
+    arguments = [str(requirements.preload_library()), str(holder.slot().folder)]
     arguments += ["--sweep-on-change"] if sweep_on_change else []
-    return holder.start("twin", arguments, lambda: {"topology": topology.name, "versions": _versions()})
+    return holder.start(
+        "twin", arguments, lambda: {"versions": _versions()}, lambda folder: blueprint.write(folder, topology)
+    )
 
 
 def _versions() -> dict[str, str]:

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from ibtestbed.fabric.topology import Port, Topology
+from ibtestbed.labs.twin.netfile import simulated_name
 from ibtestbed.slot import wait_until
 
 _CONTROL = struct.Struct("IIII64s")  # magic, client, type, length, data
@@ -54,8 +55,9 @@ def within_reach(topology: Topology, port: Port) -> Port:
 class Client:
     """Raises OSError when ibsim has no free slot, or does not answer."""
 
-    def __init__(self, udp_address: str | None = None) -> None:
+    def __init__(self, topology: Topology, udp_address: str | None = None) -> None:
         """Over UDP, it must use the address that the other clients do: a slot keeps the first that it answers from."""
+        self._topology = topology
         self._address = udp_address
         self._control = self._bind("ctl")
         self._control.connect((self._address, _UDP_PORT) if self._address else "\0sim:ctl\0")
@@ -66,7 +68,8 @@ class Client:
         # A new socket each time: ibsim dies if it meets one that is still connected to another slot.
         with self._bind("in") as self._data:
             own = self._data.getsockname()[1] if self._address else os.getpid()
-            granted = self._request(0, _CONNECT, _CLIENT.pack(own, 0, 0, node.encode()))
+            name = simulated_name(self._topology.by_name[node])
+            granted = self._request(0, _CONNECT, _CLIENT.pack(own, 0, 0, name.encode()))
             slot = _CLIENT.unpack_from(granted)[0]
             try:
                 self._data.connect((self._address, _UDP_PORT + 1 + slot) if self._address else f"\0sim:out{slot}\0")

@@ -10,8 +10,9 @@ import threading
 from pathlib import Path
 
 from ibtestbed.errors import InputError, unknown
-from ibtestbed.fabric.topology import Port, Topology
+from ibtestbed.fabric.topology import Topology
 from ibtestbed.labs.twin import layout
+from ibtestbed.labs.twin.netfile import simulated_name
 from ibtestbed.labs.twin.simulator import Simulator
 from ibtestbed.slot import wait_until
 
@@ -28,12 +29,15 @@ accum_log_file FALSE
 log_max_size 16
 console local
 """
+_STATUS = re.compile(rb"(?s)QP0 MADs outstanding +: (\d+).*?QP0 MADs sent +: (\d+)")
 _STUCK_LOOKS = 4
+_POLLS = 20  # Even one that is stuck answers so many between two looks.
 _SILENT = "not answering"
 
 
 class SubnetManagers:
     def __init__(self, topology: Topology, simulator: Simulator, preload: str, logs: Path) -> None:
+        self._topology = topology
         self._names = topology.subnet_managers
         self._simulator = simulator
         self._preload = preload
@@ -41,6 +45,7 @@ class SubnetManagers:
         self._processes: dict[str, subprocess.Popen[bytes]] = {}
         self._paused: set[str] = set()
         self._waits: dict[str, int] = {}  # In how many looks in a row each had a query unanswered.
+        self._sent: dict[str, int] = {}
         self._guard = threading.RLock()
 
     def restore(self, name: str) -> None:
@@ -106,13 +111,15 @@ class SubnetManagers:
                     self.restore(name)
 
     def _look(self, name: str) -> None:
-        """Its console's answer is read at the next look."""
+        """Its console's answer is read at the next look. On a large fabric, one that is only busy has sent more."""
         process = self._processes[name]
         assert process.stdin
         assert process.stdout
         os.write(process.stdin.fileno(), b"status\n")
-        if counts := re.findall(rb"QP0 MADs outstanding +: (\d+)", os.read(process.stdout.fileno(), 1 << 16)):
-            self._waits[name] = self._waits[name] + 1 if all(map(int, counts)) else 0
+        if looks := _STATUS.findall(os.read(process.stdout.fileno(), 1 << 16)):
+            is_busy = any(int(sent) > self._sent.get(name, 0) + _POLLS for _, sent in looks)
+            self._waits[name] = self._waits[name] + 1 if all(int(count) for count, _ in looks) and not is_busy else 0
+            self._sent[name] = int(looks[-1][1])
 
     def _known(self, name: str) -> str:
         if name not in self._names:
@@ -127,7 +134,8 @@ class SubnetManagers:
         partitions = layout.partitions_file(name)
         folder = partitions.parent
         (folder / "opensm.conf").write_text(_CONFIG.format(priority=15 - self._names.index(name)))
-        own = {"LD_PRELOAD": self._preload, "SIM_HOST": name, "OSM_CACHE_DIR": str(folder), "OSM_TMP_DIR": str(folder)}
+        own = {"LD_PRELOAD": self._preload, "OSM_CACHE_DIR": str(folder), "OSM_TMP_DIR": str(folder)}
+        own["SIM_HOST"] = simulated_name(self._topology.by_name[self._topology.job_port(name).node])
         argv = ["opensm", "-F", "opensm.conf", "-P", str(partitions), "-f", str(self._logs / f"opensm-{name}.log")]
         process = subprocess.Popen(
             argv, cwd=folder, env=os.environ | own, stdin=subprocess.PIPE, stdout=subprocess.PIPE
@@ -143,7 +151,7 @@ class SubnetManagers:
     def _role(self, name: str) -> str:
         if name not in self._running():
             return "paused" if name in self._paused else "stopped"
-        lid = self._simulator.subnet().ports[Port(name, 1)].lid
+        lid = self._simulator.subnet().ports[self._topology.job_port(name)].lid
         argv = [str(layout.ENTER), name, "sminfo", "-t", "100", str(lid)]
         answer = subprocess.run(argv, capture_output=True, text=True, check=False).stdout
         state = re.search(r"SMINFO_(\w+)", answer)

@@ -1,6 +1,7 @@
 """Enforces the P_Key tables that OpenSM writes. ibsim keeps them, and does nothing with them."""
 
 import contextlib
+from collections.abc import Iterable
 
 from ibtestbed.fabric.topology import Port, Topology
 from ibtestbed.labs.twin import layout, mad
@@ -21,12 +22,12 @@ class Partitions:
             file.parent.mkdir(parents=True)
             file.write_text(_RULES)
 
-    def enforce(self) -> None:
+    def enforce(self, hosts: Iterable[str]) -> None:
         """A port that is not a member of IPoIB's partition is stopped at its switch, both ways."""
         with contextlib.suppress(OSError):
             if not self.outsiders and all(file.read_text() == _RULES for file in self._files):
                 return
-        for number, port in enumerate(self._topology.adapter_ports):
+        for number, port in enumerate(port for host in hosts for port in self._topology.rails(host)):
             switch = self._topology.peer(port)
             try:
                 with self._client.at(switch.node):
@@ -38,5 +39,6 @@ class Partitions:
                 self.outsiders -= {port}
             elif not is_member and port not in self.outsiders:
                 ways = [(port, "PortRcvConstraintErrors"), (switch, "PortXmitConstraintErrors")]
-                self._drops.add(f"pkey_{number}", [Drop(sender, 1, ((switch, name),)) for sender, name in ways])
+                refused = [Drop(sender, 1, ((switch, name),), is_on_the_wire=False) for sender, name in ways]
+                self._drops.add(f"pkey_{number}", refused)
                 self.outsiders |= {port}

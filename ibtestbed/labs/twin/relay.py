@@ -1,7 +1,8 @@
 """Carries one cable's packets between two interfaces, late or with bursts of them lost. They stay in order.
 
-Each line on stdin is JSON: for each direction, the effects by name. The answer is the packets lost each way since the
-last line. It runs as a process of its own, so that the firmware's work does not delay a packet.
+Each line on stdin is JSON: for each direction, the effects by name. The answer is what was lost each way since the
+last line: packets, their bytes, and those of them that count as errors.
+It runs as a process of its own, so that the firmware's work does not delay a packet.
 """
 
 import collections
@@ -15,6 +16,7 @@ import time
 from typing import Any
 
 _EVERY_PROTOCOL, _SOL_PACKET, _VNET_HEADER = 3, 263, 15
+_VNET_BYTES = 10
 _PARETO_SHAPE = 3  # As netem's. Such a draw has a mean of 1.5, and a variance of 0.75.
 
 
@@ -49,13 +51,15 @@ class Way:
         self.source, self.sink = source, sink
         self.effects: dict[str, Effect] = {}
         self.queue = collections.deque[tuple[float, bytes]]()
-        self.lost = 0
+        self.lost = self.lost_bytes = self.errors = 0
 
     def take(self) -> None:
         with contextlib.suppress(OSError):  # There are no more, or the link is down.
             while packet := self.source.recv(1 << 17):
                 if losers := [effect for effect in self.effects.values() if effect.loses()]:
-                    self.lost += any(effect.counts for effect in losers)
+                    self.lost += 1
+                    self.lost_bytes += len(packet) - _VNET_BYTES
+                    self.errors += any(effect.counts for effect in losers)
                 else:
                     self.queue.append((time.monotonic() + sum(e.delay_s() for e in self.effects.values()), packet))
 
@@ -95,8 +99,9 @@ def main(*interfaces: str) -> None:
                 return
             for way, wanted in zip(ways, json.loads(line), strict=True):
                 way.effects = {name: way.effects.get(name) or Effect(each) for name, each in wanted.items()}
-            print(json.dumps([way.lost for way in ways]), flush=True)
-            ways[0].lost = ways[1].lost = 0
+            print(json.dumps([(way.lost, way.lost_bytes, way.errors) for way in ways]), flush=True)
+            for way in ways:
+                way.lost = way.lost_bytes = way.errors = 0
 
 
 if __name__ == "__main__":

@@ -45,7 +45,7 @@ class Relays:
         port, shape = layout.relay_port(self._topology, cable.a), f"mtu {layout.MTU} gso_max_segs 1"
         batch("ip", [f"link add {port} up {shape} type veth peer name {port}x {shape}", f"link set {port}x up"])
         program = str(Path(__file__).with_name("relay.py"))
-        argv = [sys.executable, "-IS", program, f"{port}x", layout.interface(self._topology, cable.a)]
+        argv = [sys.executable, "-IS", program, f"{port}x", layout.bridge_port(self._topology, cable.a)]
         self._processes[cable] = subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
 
     def _tell(self, cable: Cable, effects: Mapping[str, Effect]) -> None:
@@ -66,5 +66,6 @@ class Relays:
         print(json.dumps(ways), file=process.stdin, flush=True)
         if not (answer := process.stdout.readline()):
             raise LabError(f"the relay in {cable} ended")
-        for receiver, lost in zip(reversed(cable), json.loads(answer), strict=True):
-            self._counters.add(receiver, "PortRcvErrors", lost)
+        for sender, (lost, size_bytes, errors) in zip(cable, json.loads(answer), strict=True):
+            self._counters.lose(sender, lost, size_bytes)
+            self._counters.add(self._topology.peer(sender), "PortRcvErrors", errors)

@@ -3,12 +3,14 @@
 import json
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
-from ibtestbed.fabric.topology import Port, Topology
+from ibtestbed.fabric.rates import lane_gbps
+from ibtestbed.fabric.topology import Cable, Port, Topology
 from ibtestbed.labs.twin import layout
-from ibtestbed.labs.twin.counters import Counters, interface_totals
+from ibtestbed.labs.twin.counters import Counters, Traffic
 from ibtestbed.labs.twin.dump import Subnet
+from ibtestbed.labs.twin.netfile import FASTEST_LANE_GBPS
 from ibtestbed.labs.twin.programs import batch, run
 
 _FULL_BYTES = 2 * layout.MTU  # A longer queue has used up its credits. TCP keeps only a few packets in one.
@@ -20,15 +22,21 @@ class Shapers:
     def __init__(self, topology: Topology, counters: Counters) -> None:
         self._topology = topology
         self._counters = counters
-        self._links = dict.fromkeys(topology.cable_at, topology.rate_gbps * 1e9 / layout.RATE_SCALE)
+        self._links: dict[Port, float] = {}
         self._caps: Mapping[Port, float] = {}
         self._rates: dict[Port, int] = {}
         self._guard = threading.Lock()
-        self._seen = time.monotonic(), interface_totals()
-        self._apply()
+        self._ports = {layout.bridge_port(topology, p): p for p in topology.cable_at if topology.is_switch(p.node)}
+        self._traffic, self._counted_at = Traffic(), time.monotonic()
 
-    def follow(self, subnet: Subnet) -> None:
-        self._links = {port: subnet.ports[port].rate_gbps * 1e9 / layout.RATE_SCALE for port in self._links}
+    def follow(self, subnet: Subnet, cables: Sequence[Cable]) -> None:
+        """A link that is faster than ibsim can say keeps its lead."""
+        leads = {cable: max(1, lane_gbps(self._topology.rate(cable)) / FASTEST_LANE_GBPS) for cable in cables}
+        self._links = {
+            end: subnet.ports[end].rate_gbps * leads[cable] * 1e9 / layout.RATE_SCALE
+            for cable in cables
+            for end in cable
+        }
         self._apply()
 
     def cap(self, caps: Mapping[Port, float]) -> None:
@@ -42,16 +50,14 @@ class Shapers:
 
     def count_waits(self) -> None:
         """The twin queues where a switch would hold back credits, so the ports that feed a full queue are waiting."""
-        (then, before), (now, totals) = self._seen, (time.monotonic(), interface_totals())
-        self._seen = now, totals
-        backlogs = {each["dev"]: each["backlog"] for each in json.loads(run("tc", "-json", "-stats", "qdisc"))}
+        then, now = self._counted_at, time.monotonic()
+        self._counted_at = now
+        moved = {self._ports[name]: gain for name, gain in self._traffic.since_last().items() if name in self._ports}
         waiting = set()
-        for switch in self._topology.switches:
-            ports = {port: self._name(port) for port in self._topology.ports_of(switch.name)}
-            for full, name in ports.items():
-                if backlogs[name] > _FULL_BYTES:
-                    least = _FEEDING * (totals[name][2] - before[name][2])
-                    waiting |= {p for p, own in ports.items() if p != full and totals[own][0] - before[own][0] > least}
+        for queue in json.loads(run("tc", "-json", "-stats", "qdisc")) if moved else ():
+            if queue["backlog"] > _FULL_BYTES and (full := self._ports.get(queue["dev"])) in moved:
+                least = _FEEDING * moved[full][2]
+                waiting |= {p for p, gain in moved.items() if p.node == full.node and p != full and gain[0] > least}
         for port in waiting:
             self._counters.add(self._topology.peer(port), "PortXmitWait", round((now - then) / _TICK_S))
 
@@ -69,4 +75,4 @@ class Shapers:
         return layout.interface(self._topology, port)
 
     def _host(self, port: Port) -> str | None:
-        return None if self._topology.is_switch(port.node) else port.node
+        return None if self._topology.is_switch(port.node) else self._topology.host_of[port]

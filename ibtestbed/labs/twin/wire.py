@@ -3,10 +3,10 @@
 import math
 import re
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from ibtestbed.errors import InputError
-from ibtestbed.fabric.topology import Port, Topology
+from ibtestbed.fabric.topology import Cable, Port, Topology
 from ibtestbed.labs.twin.drops import Drop, Drops, size_classes
 from ibtestbed.labs.twin.effects import Effect, chance_of_an_error, parse_effect
 from ibtestbed.labs.twin.relays import Relays
@@ -16,7 +16,10 @@ from ibtestbed.labs.twin.shapers import Shapers
 class Wire:
     """Each effect has a name, and is added and removed alone. Those on one cable add up."""
 
-    def __init__(self, topology: Topology, drops: Drops, relays: Relays, shapers: Shapers) -> None:
+    def __init__(
+        self, topology: Topology, drops: Drops, relays: Relays, shapers: Shapers, lay: Callable[[Cable], None]
+    ) -> None:
+        self._lay = lay
         self._topology = topology
         self._drops = drops
         self._relays = relays
@@ -28,6 +31,7 @@ class Wire:
         if not re.fullmatch(r"\w{1,100}", name, re.ASCII):
             raise InputError("an effect is named with letters, digits and underscores")
         effect = parse_effect(self._topology, port, words, seed)
+        self._lay(effect.cable)
         with self._guard:
             self._effects[name] = effect
             self._drops.add(f"wire_{name}", [drop for end in effect.senders for drop in self._drops_of(effect, end)])
@@ -58,7 +62,6 @@ class Wire:
     def count(self) -> None:
         with self._guard:
             self._relays.follow(self._effects)
-        self._drops.count()
         self._shapers.count_waits()
 
     def _apply(self) -> None:

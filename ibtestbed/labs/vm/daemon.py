@@ -44,7 +44,7 @@ class Machines:
         self._up = set(TOPOLOGY.cables)
         self._first_seen: dict[str, float] = {}
         self._simulator = Simulator(TOPOLOGY, over_udp=True)
-        client = mad.Client(SIMULATOR_ADDRESS)
+        client = mad.Client(TOPOLOGY, SIMULATOR_ADDRESS)
         self._counters = Counters(TOPOLOGY, self._simulator, client)
         self._links = Links(TOPOLOGY, self._simulator, client, self._counters)
         self._guests = {}

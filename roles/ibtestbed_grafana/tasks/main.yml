@@ -42,12 +42,37 @@
       diff: false
       register: ibtestbed_grafana_files
 
+    - name: Build the dashboards and the alert rules
+      ansible.builtin.set_fact:
+        ibtestbed_grafana_built: >-
+          {{ lookup('ansible.builtin.pipe', ansible_playbook_python | quote ~ ' -m ibtestbed.report.grafana.provisioning')
+          | from_json }}
+      no_log: true # They would fill the log.
+
+    - name: Make their folders
+      ansible.builtin.file:
+        path: /etc/grafana/provisioning/{{ item }}
+        state: directory
+        group: grafana
+        mode: "0755"
+      loop: [alerting, dashboards, dashboards/ibtestbed]
+
+    - name: Write the dashboards and the alert rules
+      ansible.builtin.copy:
+        content: "{{ ibtestbed_grafana_built[item] }}"
+        dest: /etc/grafana/provisioning/{{ item }}
+        mode: "0644"
+      loop: "{{ ibtestbed_grafana_built | list }}"
+      register: ibtestbed_grafana_boards
+
     - name: Start Grafana
       ansible.builtin.systemd_service:
         name: grafana-server
         enabled: true
         daemon_reload: "{{ ibtestbed_grafana_settings is changed }}"
-        state: "{{ 'restarted' if ibtestbed_grafana_settings is changed or ibtestbed_grafana_files is changed else 'started' }}"
+        state: >-
+          {{ 'restarted' if [ibtestbed_grafana_settings, ibtestbed_grafana_files, ibtestbed_grafana_boards]
+          | select('changed') | list else 'started' }}
 
     - name: Ask Grafana whether its data source works
       ansible.builtin.uri:

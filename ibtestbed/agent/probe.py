@@ -1,0 +1,121 @@
+"""Looks at the fabric from a node, for as long as its stdin is open. It is sent whole, so it imports nothing of ours.
+
+A request is a line of JSON, and then as many bytes as its ``size`` says. An answer is its length, and its bytes.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import fcntl
+import json
+import os
+import struct
+import subprocess
+import sys
+from pathlib import Path
+
+GREETING = b"ibtestbed probe\n"  # What comes before it is the login shell's.
+QUERY_BYTES, ANSWER_BYTES = 258, 193  # A LID and a MAD; whether it was answered, and the MAD without its header.
+_MAD_BYTES, _HEADER_BYTES = 256, 64
+_IN_FLIGHT = 12
+_TIMEOUT_MS, _RETRIES = 250, 1
+_PERFORMANCE, _CLASSES = 0x04, (0x01, 0x04, 0x81)
+_GENERAL_QKEY = 0x80010000
+_SYSFS = Path("/sys/class/infiniband")
+_FILES = ("state", "phys_state", "rate", "link_layer", "counters/*", "hw_counters/*")
+
+
+class MadPort:
+    """One of the node's ports, held open, with several queries in flight."""
+
+    def __init__(self, device: str, number: int) -> None:
+        self._umad = ctypes.CDLL("libibumad.so.3")
+        self._port = self._umad.umad_open_port(device.encode(), number)
+        if self._port < 0:
+            raise OSError(f"{device}:{number} cannot be opened: {os.strerror(-self._port)}")
+        self._agents = {group: self._umad.umad_register(self._port, group, 1, 0, None) for group in _CLASSES}
+        if min(self._agents.values()) < 0:
+            raise OSError(f"{device}:{number} does not take management datagrams")
+        self._start = self._umad.umad_size()
+        self._next_id = 0
+
+    def ask(self, queries: bytes) -> bytearray:
+        start, port, agents, count = self._start, self._port, self._agents, len(queries) // QUERY_BYTES
+        send, receive = self._umad.umad_send, self._umad.umad_recv
+        outgoing, incoming = (ctypes.create_string_buffer(start + 2 * _MAD_BYTES) for _ in range(2))
+        length = ctypes.c_int()
+        length_at, arrived = ctypes.byref(length), memoryview(incoming).cast("B")
+        # The address follows 20 bytes that the library fills in. The kernel takes the top half of a transaction's id.
+        fill = struct.Struct(f">20xII2s{start - 30}x12sI{_MAD_BYTES - 16}s").pack_into
+        read = struct.Struct(f">4xI{start - 8}x4xH6xI").unpack_from
+        first, answers = self._next_id, bytearray(count * ANSWER_BYTES)
+        self._next_id = (first + count) % (1 << 31)
+        sent = ended = 0
+        while ended < count:
+            while sent < count and sent - ended < _IN_FLIGHT:
+                at = sent * QUERY_BYTES
+                group = queries[at + 3]
+                pair = int(group == _PERFORMANCE)
+                mad = queries[at + 2 : at + 14], first + sent, queries[at + 18 : at + QUERY_BYTES]
+                fill(outgoing, 0, pair, pair * _GENERAL_QKEY, queries[at : at + 2], *mad)
+                sent += 1
+                ended += send(port, agents[group], outgoing, _MAD_BYTES, _TIMEOUT_MS, _RETRIES) < 0
+            length.value = _MAD_BYTES
+            if ended < sent and receive(port, incoming, length_at, _TIMEOUT_MS * (_RETRIES + 2)) < 0:
+                ended = sent  # The kernel reports each query that times out, but ibsim may lose one without a word.
+                continue
+            failure, status, number = read(incoming)
+            if first <= number < first + sent:
+                ended = min(ended + 1, sent)
+                # A query that failed comes back as it was sent, which would read as zeros.
+                if not failure and not status & 0x7FFF:
+                    at = (number - first) * ANSWER_BYTES
+                    answers[at] = 1
+                    answers[at + 1 : at + ANSWER_BYTES] = arrived[start + _HEADER_BYTES : start + _MAD_BYTES]
+        return answers
+
+
+def _sysfs() -> bytes:
+    lines = []
+    for file in sorted(file for name in _FILES for file in _SYSFS.glob(f"*/ports/*/{name}")):
+        with contextlib.suppress(OSError):  # An adapter may refuse one counter, or vanish.
+            lines.append(b"%s:%s\n" % (bytes(file), file.read_bytes().strip()))
+    return b"".join(lines)
+
+
+def _run(argv: list[str], text: bytes) -> bytes:
+    return subprocess.run(argv, input=text, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, timeout=300).stdout
+
+
+def main() -> None:
+    os.environ["PATH"] = os.environ.get("PATH", os.defpath) + ":/usr/local/sbin:/usr/sbin:/sbin"
+    # The twin changes a counter in two steps, and holds this file while it does.
+    lock = os.open(os.environ["IBTESTBED_MAD_LOCK"], os.O_RDONLY) if "IBTESTBED_MAD_LOCK" in os.environ else None
+    ports: dict[tuple[str, int], MadPort] = {}
+    out = sys.stdout.buffer
+    out.write(b"\n" + GREETING)
+    out.flush()
+    for line in sys.stdin.buffer:
+        request = json.loads(line)
+        body, is_done = sys.stdin.buffer.read(request["size"]), True
+        answer: bytes | bytearray
+        try:
+            if request["do"] == "ask":
+                own = request["device"], request["number"]
+                ports[own] = ports.get(own) or MadPort(*own)
+                if lock is not None and request["counters"]:
+                    fcntl.flock(lock, fcntl.LOCK_SH)
+                answer = ports[own].ask(body)
+                if lock is not None:
+                    fcntl.flock(lock, fcntl.LOCK_UN)
+            else:
+                answer = _run(request["argv"], body) if request["do"] == "run" else _sysfs()
+        except (OSError, subprocess.TimeoutExpired) as error:
+            answer, is_done = str(error).encode(), False
+        out.write(struct.pack(">?I", is_done, len(answer)) + answer)
+        out.flush()
+
+
+if __name__ == "__main__":
+    main()

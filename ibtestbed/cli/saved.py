@@ -1,0 +1,75 @@
+"""Reads the files in which users have saved the InfiniBand tools' output."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ibtestbed.errors import InputError, unknown
+from ibtestbed.fabric import builtin
+from ibtestbed.fabric.capture import Capture
+from ibtestbed.fabric.hosts import for_the_twin
+from ibtestbed.fabric.listing import Listing
+from ibtestbed.fabric.naming import make_topology
+from ibtestbed.fabric.topology import Topology
+
+_LARGEST_BYTES = 64 << 20
+_TOOLS = "ibnetdiscover, iblinkinfo, perfquery, ibqueryerrors, ibstat, ibstatus, sminfo or ibroute"
+
+NameMap = Annotated[
+    Path | None, typer.Option("--node-name-map", help="Names for nodes, as the InfiniBand tools take them.")
+]
+
+
+def _read(file: Path) -> bytes:
+    try:
+        with file.open("rb") as opened:
+            content = opened.read(_LARGEST_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"Cannot read {file}: {error.strerror}.") from None
+    if len(content) > _LARGEST_BYTES:
+        raise InputError(f"{file} is larger than {_LARGEST_BYTES >> 20} MiB, the most that is read.")
+    return content
+
+
+def _text(content: bytes) -> str:
+    return content.decode("utf-8-sig", errors="replace")
+
+
+def read_name_map(file: Path | None) -> str:
+    text = _text(_read(file)) if file else ""
+    if file and not Listing().rename(text):
+        raise InputError(
+            f'{file} names no node. It should be UTF-8 text, with lines such as: 0x0002c90200401234 "leaf1"'
+        )
+    return text
+
+
+def read_capture(files: Sequence[Path], name_map: Path | None) -> Capture:
+    capture = Capture()
+    for file in files:
+        if not capture.read(_text(_read(file))):
+            why = f"It is cut short: {capture.flaw()}. " if capture.flaw() else ""
+            raise InputError(f"{file} is no listing. {why}It should be the output of {_TOOLS}, as UTF-8 text.")
+    capture.listing.rename(read_name_map(name_map))
+    return capture
+
+
+def twin_topology(name: str, home: Path) -> tuple[Topology, bytes]:
+    """And the listing, if it is from one. Raises ValueError."""
+    if builtin.is_built_in(name):
+        return builtin.named(name), b""
+    file = home / Path(name).expanduser()
+    if not file.exists():
+        raise ValueError(f"{unknown('topology', name, builtin.NAMES)}. Nor is there a file {file}")
+    capture, content = Capture(), _read(file)
+    capture.read(_text(content))
+    if not capture.listing.nodes:
+        raise ValueError(f"{name} is no listing. It should be the output of ibnetdiscover, as UTF-8 text")
+    if flaw := capture.listing.flaw():
+        raise ValueError(f"{name} is cut short: {flaw}. A twin needs the whole listing")
+    try:
+        return for_the_twin(make_topology(capture.listing, {}, {}), file.name), content
+    except ValueError as error:
+        raise ValueError(f"{name}: {error}") from None

@@ -1,0 +1,100 @@
+"""What can be found, and what to do about it."""
+
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from ibtestbed.fabric.topology import Port, Topology
+
+Detector = Literal["ports", "errors", "traffic", "manager", "job"]
+Link = tuple[Port, ...]  # A cable's two ends, or a port whose far end is not known.
+
+
+class Kind(NamedTuple):
+    detector: Detector
+    advice: str
+
+
+# Where two are found at one place, the earlier here is the cause, and the later its symptom.
+KINDS = {
+    "link_flap": Kind("ports", "Disable the port, so that routes settle. Then reseat or replace the cable."),
+    "switch_down": Kind("ports", "Check the switch's power, and its console."),
+    "node_down": Kind("ports", "Check that the host is on, and look for its adapter in lspci and dmesg."),
+    "slow_link": Kind(
+        "ports",
+        "Reset the port. If it trains no faster, compare both ends' enabled widths and speeds, then replace the cable.",
+    ),
+    "link_down": Kind(
+        "ports",
+        "If a port is Disabled, `ibportstate ... on` enables it. Otherwise check the cable, and its far end.",
+    ),
+    "sm_changed": Kind("manager", "Find why the last master stopped, in its log, and see that a standby is left."),
+    "sm_missing": Kind("manager", "Start a subnet manager. Until then, no link comes up and nothing is rerouted."),
+    "pkey_mismatch": Kind("errors", "Compare the port's P_Keys (`smpquery pkeys`) with partitions.conf and the job's."),
+    "bit_errors": Kind("errors", "Clean or replace the cable, at the end that counts the errors first."),
+    "discards": Kind("errors", "Look beyond the port for a node that has stopped taking packets, or a smaller MTU."),
+    "blackhole": Kind("traffic", "Disable the port, since the subnet manager sees nothing to route around."),
+    "congestion": Kind("traffic", "Find who sends across this cable, and spread or pace that traffic."),
+    "saturated_counter": Kind(
+        "errors", "Note the value, then reset it with `perfquery -R`. Until then it shows nothing."
+    ),
+    "job_slow": Kind("job", "The fabric shows no cause. Look at the ranks' hosts, and at the delay between them."),
+}
+_RANKS = {kind: -place for place, kind in enumerate(KINDS)}
+
+
+@dataclass(frozen=True)
+class Finding:
+    kind: str
+    where: tuple[str, ...]  # Nodes' names, and ports.
+    evidence: str
+    ports: frozenset[Port]  # All that it accounts for.
+
+    @classmethod
+    def at(cls, kind: str, link: Link, evidence: str) -> "Finding":
+        return cls(kind, tuple(map(str, link)), evidence, frozenset(link))
+
+    @property
+    def advice(self) -> str:
+        return KINDS[self.kind].advice
+
+    @property
+    def text(self) -> str:
+        place = f" at {' - '.join(self.where)}" if self.where else ""
+        return f"{self.kind}{place}: {self.evidence}"
+
+    def explains(self, other: "Finding") -> bool:
+        """Nothing excuses a counter that can no longer count."""
+        is_apart = other.kind == "saturated_counter" != self.kind
+        return other.ports <= self.ports and _RANKS[self.kind] >= _RANKS[other.kind] and not is_apart
+
+
+def link_of(topology: Topology, port: Port) -> Link:
+    return topology.cable_at.get(port, (port,))
+
+
+def causes(findings: Iterable[Finding]) -> list[Finding]:
+    """Without their symptoms."""
+    kept: list[Finding] = []
+    at: dict[Port | None, list[Finding]] = {}
+    for finding in sorted(findings, key=lambda each: (-_RANKS[each.kind], -len(each.ports), each.where)):
+        if not any(cause.explains(finding) for cause in at.get(min(finding.ports, default=None), ())):
+            kept.append(finding)
+            for port in finding.ports:
+                at.setdefault(port, []).append(finding)
+    return kept
+
+
+def whole_nodes(
+    topology: Topology, links: Collection[Link], unseen: Collection[Link]
+) -> list[tuple[str, bool, list[Link]]]:
+    """The switches and hosts with several cables, all of them among these or unseen: name, whether a switch, cables."""
+    cables: dict[tuple[str, bool], list[Link]] = {}
+    for cable in topology.cables if len(links) > 1 else ():
+        for name in {end.node for end in cable}:
+            cables.setdefault((name.partition("/")[0], topology.is_switch(name)), []).append(cable)
+    return [
+        (name, is_switch, own)
+        for (name, is_switch), own in cables.items()
+        if sum(cable in links for cable in own) > 1 and all(cable in links or cable in unseen for cable in own)
+    ]

@@ -1,0 +1,183 @@
+"""Sweeps a fabric by management datagrams, through one open port with several queries in flight.
+
+Counters are read by LID. A port's state is read by directed route, which needs no subnet manager. Those queries
+have no flow control, so they are kept few: a healthy port is asked only now and then, or when its counters say so.
+"""
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import TypeVar
+
+from ibtestbed.engine.clock import now
+from ibtestbed.engine.collectors.probe import Probe
+from ibtestbed.fabric import mad
+from ibtestbed.fabric.mad import Abilities, PortInfo
+from ibtestbed.fabric.routes import Route, directed_routes, route_into
+from ibtestbed.fabric.sweep import Reading, Sweep, unread
+from ibtestbed.fabric.topology import Cable, Port, Topology
+
+_STATE_EVERY_S = 10.0
+_MANAGER_EVERY_S = 0.2
+_MOST_ROUNDS = 8
+
+_Key = TypeVar("_Key")
+_Counts = dict[Port, tuple[dict[str, int], tuple[str, ...]]]
+
+
+class MadCollector:
+    def __init__(self, probe: Probe, topology: Topology, ports: Sequence[Port]) -> None:
+        self._probe = probe
+        self._topology = topology
+        self._ports = ports
+        self._own = topology.senders(probe.host.name)
+        # The port whose LID reaches each one: of a switch, its port 0.
+        self._homes = {port: Port(port.node, 0) if topology.is_switch(port.node) else port for port in ports}
+        self._all = list(dict.fromkeys([*self._homes.values(), *ports]))
+        self._rota = itertools.cycle(self._all)
+        self._info: dict[Port, PortInfo] = {}  # Of those that answer.
+        self._cut: set[Cable] = set()
+        self._routes = directed_routes(topology, probe.host.name, ())
+        self._abilities: dict[str, Abilities] = {}
+        self._plan: dict[Port, tuple[list[bytes], list[tuple[Port, Abilities, int, int]]]] | None = None
+        self._counts: _Counts = {}
+        self._troubled = list(self._all)
+        self._swept_at = self._asked_manager_at = 0.0
+
+    def sweep(self) -> Sweep:
+        began = now()
+        share = min(1.0, (began - self._swept_at) / _STATE_EVERY_S)
+        self._swept_at = began
+        self._read_states([*self._troubled, *itertools.islice(self._rota, math.ceil(share * len(self._all)))])
+        before, counts = self._counts, self._read_counters()
+        t = now()
+        suspects: list[Port] = []
+        is_doubtful = not before.keys() <= counts.keys()
+        for port, (values, stuck) in counts.items():
+            old = before[port][0] if port in before else values
+            # A counter that fell was reset, or its LID is now another port's.
+            is_doubtful |= values["port_rcv_data"] < old["port_rcv_data"]
+            if values["link_downed_counter"] != old["link_downed_counter"] or "link_downed_counter" in stuck:
+                suspects += self._topology.cable_at.get(port, (port,))
+        self._read_states(self._all if is_doubtful else suspects)
+        if is_doubtful and self._plan is None:
+            counts, t = self._read_counters(), now()
+        self._counts, readings = counts, {}
+        for port in self._ports:
+            if info := self._info.get(port):
+                readings[port] = Reading(t, info.state, info.physical, info.rate, *counts.get(port, ({}, ())))
+        return Sweep(t, readings | unread(self._topology, self._ports, readings, t), self._read_masters())
+
+    def lid(self, port: Port) -> int:
+        info = self._info.get(self._homes.get(port, port))
+        return info.lid if info else 0
+
+    def tables(self, lids: Collection[int]) -> dict[str, dict[int, int]]:
+        blocks = {lid // mad.LIDS_A_BLOCK for lid in lids}
+        wanted = itertools.product(self._routes.items(), blocks)
+        answers = self._ask({(name, n): self._directed(mad.FORWARDING_TABLE, n, way) for (name, way), n in wanted})
+        tables = {}
+        for name in self._routes:
+            if all(answers[name, block] for block in blocks):
+                ports = {lid: (answers[name, lid // mad.LIDS_A_BLOCK] or b"")[lid % mad.LIDS_A_BLOCK] for lid in lids}
+                tables[name] = {lid: port for lid, port in ports.items() if port != 0xFF}
+        return tables
+
+    def _read_states(self, ports: Iterable[Port]) -> None:
+        """A port that has stopped answering may only be behind a cable that failed, so a way round is looked for."""
+        wanted, has_changed = list(dict.fromkeys(ports)), False
+        for _ in range(_MOST_ROUNDS):
+            routes = {port: route for port in wanted if (route := self._route(port))}
+            answers = self._ask({p: self._directed(mad.PORT_INFO, p.number, route) for p, route in routes.items()})
+            found = {port: PortInfo.read(answer) for port, answer in answers.items() if answer}
+            lost = [port for port in wanted if port not in found and port in self._info]
+            for port in lost:
+                del self._info[port]
+            if not lost and found.items() <= self._info.items():
+                break
+            self._info |= found
+            has_changed, cable_at = True, self._topology.cable_at
+            cut = {cable_at[p] for p, info in self._info.items() if info.physical != "LinkUp" and p in cable_at}
+            if cut != self._cut:
+                self._cut, self._routes = cut, directed_routes(self._topology, self._probe.host.name, cut)
+            elif not lost:
+                break
+            wanted = self._all
+        if has_changed:
+            self._plan = None
+            self._troubled = [port for port in self._all if self._is_troubled(port)]
+
+    def _is_troubled(self, port: Port) -> bool:
+        if not (info := self._info.get(port)):
+            return True
+        is_cabled = port in self._topology.cable_at
+        return (is_cabled and (info.state, info.physical) != ("Active", "LinkUp")) or (not port.number and not info.lid)
+
+    def _route(self, port: Port) -> Route | None:
+        is_cut_off = self._topology.cable_at.get(port) in self._cut and not self._topology.is_switch(port.node)
+        if is_cut_off and port not in self._own:
+            return None
+        return route_into(self._topology, self._probe.host.name, self._routes, port)
+
+    def _read_counters(self) -> _Counts:
+        counts: _Counts = {}
+        for via, (queries, ports) in (self._plan if self._plan is not None else self._make_plan()).items():
+            answers = self._send(via, queries, counters=True)
+            for port, abilities, first, last in ports:
+                if (one := answers[first]) and (other := answers[last]):
+                    counts[port] = abilities.counts(one, other)
+        return counts
+
+    def _make_plan(self) -> dict[Port, tuple[list[bytes], list[tuple[Port, Abilities, int, int]]]]:
+        """It is kept until a port changes, unless a node has yet to say which counters it has."""
+        homes = {
+            home: (route.via, info.lid)
+            for home in set(self._homes.values())
+            if (info := self._info.get(home)) and 0 < info.lid < 0xC000 and (route := self._route(home))
+            if info.state == "Active" or not home.number
+        }
+        strangers = {home.node: way for home, way in homes.items() if home.node not in self._abilities}
+        asked = {name: (via, mad.performance(mad.CLASS_PORT_INFO, lid, 0)) for name, (via, lid) in strangers.items()}
+        self._abilities |= {name: Abilities.read(answer) for name, answer in self._ask(asked).items() if answer}
+        plan: dict[Port, tuple[list[bytes], list[tuple[Port, Abilities, int, int]]]] = {}
+        for port, home in self._homes.items():
+            if home in homes and (abilities := self._abilities.get(port.node)):
+                via, lid = homes[home]
+                queries, ports = plan.setdefault(via, ([], []))
+                ports.append((port, abilities, len(queries), len(queries) + len(abilities.attributes) - 1))
+                queries += [mad.performance(attribute, lid, port.number) for attribute in abilities.attributes]
+        self._plan = plan if strangers.keys() <= self._abilities.keys() else None
+        return plan
+
+    def _read_masters(self) -> dict[Port, int | None]:
+        if now() < self._asked_manager_at + _MANAGER_EVERY_S:
+            return {}
+        self._asked_manager_at, masters = now(), {}
+        self._read_states(self._own)
+        for own in self._own:
+            if (info := self._info.get(own)) and info.physical == "LinkUp":
+                lid = info.sm_lid
+                (answer,) = self._send(own, [mad.by_lid(mad.SM_INFO, lid, self._probe.host.m_key)]) if lid else [None]
+                # The tables may be about to change, so it is asked by directed route too.
+                ways = () if answer else (self._route(p) for p, each in self._info.items() if lid and each.lid == lid)
+                if way := next((way for way in ways if way and way.via == own), None):
+                    answer = self._ask({own: self._directed(mad.SM_INFO, 0, way)})[own]
+                masters[own] = mad.master(answer)
+        return masters
+
+    def _directed(self, attribute: int, modifier: int, route: Route) -> tuple[Port, bytes]:
+        return route.via, mad.directed(attribute, modifier, route.hops, self._probe.host.m_key)
+
+    def _ask(self, queries: Mapping[_Key, tuple[Port, bytes]]) -> dict[_Key, bytes | None]:
+        """Each query has the port to send it from."""
+        keys: defaultdict[Port, list[_Key]] = defaultdict(list)
+        for key, (via, _) in queries.items():
+            keys[via].append(key)
+        answers: dict[_Key, bytes | None] = {}
+        for via, own in keys.items():
+            answers.update(zip(own, self._send(via, [queries[key][1] for key in own]), strict=True))
+        return answers
+
+    def _send(self, via: Port, queries: Sequence[bytes], counters: bool = False) -> list[bytes | None]:
+        return self._probe.ask(str(self._topology.by_name[via.node].device), via.number, queries, counters)

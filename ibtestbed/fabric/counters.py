@@ -1,0 +1,135 @@
+"""Port counters: their names, their arithmetic, and what ``perfquery`` and ``ibqueryerrors`` print of them."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+WORD_BYTES = 4  # Data counters count these, whatever the link's width.
+
+# The bits of each counter in the attribute PortCounters, in the order of the mask that resets them.
+BITS = {
+    "symbol_error_counter": 16,
+    "link_error_recovery_counter": 8,
+    "link_downed_counter": 8,
+    "port_rcv_errors": 16,
+    "port_rcv_remote_physical_errors": 16,
+    "port_rcv_switch_relay_errors": 16,
+    "port_xmit_discards": 16,
+    "port_xmit_constraint_errors": 8,
+    "port_rcv_constraint_errors": 8,
+    "local_link_integrity_errors": 4,
+    "excessive_buffer_overrun_errors": 4,
+    "vl15_dropped": 16,
+    "port_xmit_data": 32,
+    "port_rcv_data": 32,
+    "port_xmit_pkts": 32,
+    "port_rcv_pkts": 32,
+    "port_xmit_wait": 32,
+    "qp1_dropped": 16,
+}
+_FULL = {name: (2**bits - 1) * (WORD_BYTES if name.endswith("_data") else 1) for name, bits in BITS.items()}
+# perfquery's names from before 2010, and sysfs's, in snake case.
+_OTHER_NAMES = {
+    "symbol_errors": "symbol_error_counter",
+    "symbol_error": "symbol_error_counter",
+    "link_recovers": "link_error_recovery_counter",
+    "link_error_recovery": "link_error_recovery_counter",
+    "link_downed": "link_downed_counter",
+    "rcv_errors": "port_rcv_errors",
+    "rcv_remote_phys_errors": "port_rcv_remote_physical_errors",
+    "rcv_sw_relay_errors": "port_rcv_switch_relay_errors",
+    "xmt_discards": "port_xmit_discards",
+    "xmt_constraint_errors": "port_xmit_constraint_errors",
+    "rcv_constraint_errors": "port_rcv_constraint_errors",
+    "link_integrity_errors": "local_link_integrity_errors",
+    "exc_buf_overrun_errors": "excessive_buffer_overrun_errors",
+    "xmt_data": "port_xmit_data",
+    "rcv_data": "port_rcv_data",
+    "xmt_pkts": "port_xmit_pkts",
+    "rcv_pkts": "port_rcv_pkts",
+    "xmt_wait": "port_xmit_wait",
+    "port_xmit_packets": "port_xmit_pkts",
+    "port_rcv_packets": "port_rcv_pkts",
+    **{
+        f"{cast}cast_{way}_packets": f"port_{cast}cast_{way}_pkts"
+        for cast in ("uni", "multi")
+        for way in ("xmit", "rcv")
+    },
+}
+_WORD_BREAK = re.compile(r"(?<=[a-z\d])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])")
+_BLOCK = re.compile(r"# (.*?) ?counters: (?:Lid (\d+)|.*) port (\d+)")
+_VALUE = re.compile(r"(\w+):\.+(\d{1,20})")
+_NODE = re.compile(r'(?:Errors|Data Counters) for (?:0x[0-9a-f]+ )?"(.*)"')
+_PORT = re.compile(r"GUID (0x[0-9a-f]+) port (\d+):")
+_ITEM = re.compile(r"\[(\w+) == (\d{1,20})\b[^\]]*\]")
+_ALL_PORTS = 255
+
+
+class Place(NamedTuple):
+    """As much as the tool says of where a port is."""
+
+    number: int
+    lid: int | None = None
+    guid: int | None = None
+    description: str = ""
+
+
+@dataclass
+class Counts:
+    """In snake case. Data is in bytes."""
+
+    values: dict[str, int] = field(default_factory=dict)
+    saturated: tuple[str, ...] = ()  # Stuck at their maximum, until they are reset.
+
+    def add(self, name: str, value: int, is_wide: bool = False) -> None:
+        """By any of its names, and in the hardware's own unit."""
+        name = _WORD_BREAK.sub("_", name).lower()
+        name = _OTHER_NAMES.get(name, name)
+        self.values[name] = value * (WORD_BYTES if name.endswith("_data") else 1)
+        if value == 2**64 - 1 or (not is_wide and self.values[name] == _FULL.get(name)):
+            self.saturated += (name,)
+
+    def over(self, narrow: "Counts") -> "Counts":
+        """These 64-bit counters, and those of the others that have no such form."""
+        stuck = (name for name in narrow.saturated if name not in self.values)
+        return Counts(narrow.values | self.values, (*self.saturated, *stuck))
+
+
+def saturated(narrow: Mapping[str, int]) -> tuple[str, ...]:
+    return tuple(name for name, value in narrow.items() if value == _FULL[name])
+
+
+def increase(before: int, after: int) -> int:
+    """Counters never wrap, so one that fell was reset, and has counted ``after`` since."""
+    return after - before if after >= before else after
+
+
+def reset_mask(names: tuple[str, ...]) -> int:
+    """For ``perfquery -R``."""
+    return sum(1 << bit for bit, name in enumerate(BITS) if name in names)
+
+
+def parse_perfquery(text: str) -> list[tuple[Place, str, Counts]]:
+    """Each port's block, with the name of its set: ``Port``, ``Port extended``, ..."""
+    blocks: list[tuple[Place, str, Counts]] = []
+    for line in map(str.strip, text.splitlines()):
+        if match := _BLOCK.match(line):
+            blocks.append((Place(int(match[3]), int(match[2]) if match[2] else None), match[1], Counts()))
+        elif blocks and (match := _VALUE.fullmatch(line)) and "Select" not in match[1]:
+            blocks[-1][2].add(match[1], int(match[2]), blocks[-1][1] != "Port")
+    return [block for block in blocks if block[0].number != _ALL_PORTS]
+
+
+def parse_ibqueryerrors(text: str) -> list[tuple[Place, Counts]]:
+    """It prints only the counters that are over its thresholds."""
+    ports, description = [], ""
+    for line in map(str.strip, text.splitlines()):
+        if match := _NODE.match(line):
+            description = match[1]
+        elif match := _PORT.match(line):
+            counts = Counts()
+            for name, value in _ITEM.findall(line):
+                counts.add(name, int(value))
+            ports.append((Place(int(match[2]), None, int(match[1], 16), description), counts))
+    return ports

@@ -1,0 +1,108 @@
+"""Management datagrams (MADs) that only ask: how each is built, and what its answer means.
+
+A query is the LID to send it to, and the MAD. An answer is what follows the MAD's 64 bytes of header.
+"""
+
+import struct
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ibtestbed.fabric import counters
+from ibtestbed.fabric.counters import WORD_BYTES
+
+PORT_INFO, FORWARDING_TABLE, SM_INFO = 0x15, 0x19, 0x20
+CLASS_PORT_INFO, PORT_COUNTERS, PORT_COUNTERS_EXTENDED = 0x01, 0x12, 0x1D
+LIDS_A_BLOCK = 64
+
+_QUERY = struct.Struct(">HBBBB3xB8xH2xIQ4s28x64s128s")
+_BY_LID, _PERFORMANCE, _DIRECTED, _GET = 0x01, 0x04, 0x81, 1
+_PERMISSIVE_LID = 0xFFFF
+_STATES = {1: "Down", 2: "Initialize", 3: "Armed", 4: "Active"}
+_PHYSICAL = {1: "Sleep", 2: "Polling", 3: "Disabled", 4: "Training", 5: "LinkUp", 6: "LinkErrorRecovery", 7: "PhyTest"}
+_WIDTHS = {1: 1, 2: 4, 4: 8, 8: 12, 16: 2}
+_SPEEDS = {1: "SDR", 2: "DDR", 4: "QDR"}
+_EXTENDED_SPEEDS = {1: "FDR", 2: "EDR", 4: "HDR", 8: "NDR"}
+_MASTER = 3
+
+_NARROW = struct.Struct(">4xHBBHHHHBBxBHH5I")
+_WIDE = struct.Struct(">8x22Q")
+_NARROW_NAMES = tuple(counters.BITS)
+_TRAFFIC = (
+    *_NARROW_NAMES[12:16],
+    *(f"port_{cast}cast_{way}_pkts" for cast in ("uni", "multi") for way in ("xmit", "rcv")),
+)
+_ERRORS = (*_NARROW_NAMES[:12], *_NARROW_NAMES[16:])
+
+
+def directed(attribute: int, modifier: int, route: Sequence[int], m_key: int) -> bytes:
+    """To the node at the end of a directed route, which begins with 0."""
+    header = _PERMISSIVE_LID, 1, _DIRECTED, 1, _GET, len(route) - 1, attribute, modifier, m_key
+    return _QUERY.pack(*header, b"\xff" * 4, b"", bytes(route))
+
+
+def by_lid(attribute: int, lid: int, m_key: int) -> bytes:
+    return _QUERY.pack(lid, 1, _BY_LID, 1, _GET, 0, attribute, 0, m_key, b"", b"", b"")
+
+
+def performance(attribute: int, lid: int, port: int) -> bytes:
+    return _QUERY.pack(lid, 1, _PERFORMANCE, 1, _GET, 0, attribute, 0, 0, b"", bytes([0, port]), b"")
+
+
+class PortInfo(NamedTuple):
+    lid: int  # Of a switch, only port 0 has one.
+    sm_lid: int
+    state: str
+    physical: str
+    rate: str
+
+    @classmethod
+    def read(cls, answer: bytes) -> "PortInfo":
+        state, physical = _STATES.get(answer[32] & 15, "Down"), _PHYSICAL.get(answer[33] >> 4, "")
+        speed = "XDR" if answer[56] >> 5 & 3 else _EXTENDED_SPEEDS.get(answer[62] >> 4) or _SPEEDS.get(answer[35] >> 4)
+        rate = f"{_WIDTHS.get(answer[31], '?')}x{speed or '???'}" if physical == "LinkUp" else ""
+        return cls(int.from_bytes(answer[16:18]), int.from_bytes(answer[18:20]), state, physical, rate)
+
+
+def master(sm_info: bytes | None) -> int | None:
+    """Its port's GUID, if it answered as the master."""
+    return int.from_bytes(sm_info[:8]) if sm_info and sm_info[20] & 15 == _MASTER else None
+
+
+class Abilities(NamedTuple):
+    """Which counters a node has."""
+
+    wide: tuple[str, ...]  # In PortCountersExtended, in order.
+    has_wait: bool
+
+    @classmethod
+    def read(cls, answer: bytes) -> "Abilities":
+        mask, mask2 = int.from_bytes(answer[2:4]), int.from_bytes(answer[4:8]) >> 5
+        traffic = _TRAFFIC if mask & 1 << 9 else _TRAFFIC[:4] if mask & 1 << 10 else ()
+        return cls((*_TRAFFIC, *_ERRORS) if mask2 & 2 else traffic, bool(mask & 1 << 12))
+
+    @property
+    def attributes(self) -> tuple[int, ...]:
+        """The fewest that hold them all."""
+        if len(self.wide) > len(_TRAFFIC):
+            return (PORT_COUNTERS_EXTENDED,)
+        return (PORT_COUNTERS, PORT_COUNTERS_EXTENDED) if self.wide else (PORT_COUNTERS,)
+
+    def counts(self, first: bytes, last: bytes) -> tuple[dict[str, int], tuple[str, ...]]:
+        """From the answers for the first and the last of the attributes: the values, and those that are saturated."""
+        values: dict[str, int] = {}
+        stuck: tuple[str, ...] = ()
+        if len(self.wide) <= len(_TRAFFIC):
+            *errors, nibbles, qp1, vl15, sent, received, sent_pkts, received_pkts, wait = _NARROW.unpack_from(first)
+            data = sent * WORD_BYTES, received * WORD_BYTES, sent_pkts, received_pkts
+            values.update(
+                zip(_NARROW_NAMES, (*errors, nibbles >> 4, nibbles & 15, vl15, *data, wait, qp1), strict=True)
+            )
+            if not self.has_wait:
+                del values["port_xmit_wait"]
+            if nibbles or 0xFF in first:
+                stuck = tuple(name for name in counters.saturated(values) if name not in self.wide)
+        if self.wide:
+            values.update(zip(self.wide, _WIDE.unpack_from(last), strict=False))
+            values["port_xmit_data"] *= WORD_BYTES
+            values["port_rcv_data"] *= WORD_BYTES
+        return values, stuck

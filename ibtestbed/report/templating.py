@@ -1,0 +1,16 @@
+"""Templates in which every name stays text."""
+
+import jinja2
+
+from ibtestbed import units
+
+
+def template(name: str) -> jinja2.Template:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+    )
+    environment.filters |= {"seconds": units.show_seconds, "share": units.show_share, "rate": units.show_rate}
+    return environment.get_template(name)
