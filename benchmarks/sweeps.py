@@ -152,7 +152,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as home:
         os.environ["IBTESTBED_HOME"] = home
         for *cells, is_met in (*large(), *small()):
-            table.add_row(*cells, "yes" if is_met else "NO")
+            table.add_row(*cells, ("yes" if is_met else "NO") if cells[-1] else "")
     Console().print(table)
 
 

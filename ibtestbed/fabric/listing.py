@@ -88,7 +88,7 @@ class Listing:
             return f"this line is incomplete: {self.broken[0][:80]!r}"
         if halves := [end for cable in self.cables for end in cable if end not in self.states]:
             first = self.nodes[halves[0][0]].description
-            return f"{len(halves):,} cables are listed from one end only, such as one to {first[:80]!r}"
+            return f"a cable to {first[:80]!r} is listed from one end only (of such cables, it has {len(halves):,})"
         if not self.cables and any(node.is_switch for node in self.nodes.values()):
             return "it lists a switch, and no cable"
         return ""

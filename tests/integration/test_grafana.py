@@ -48,6 +48,8 @@ def test_the_files_keep_to_grafanas_own_types_and_to_loopback(bench):
         for each in (board, again):
             for annotation in each["annotations"].get("list", ()):
                 del annotation["target"]
+            for panel in each["panels"]:
+                panel.get("fieldConfig", {}).get("defaults", {}).setdefault("custom", {})
         assert again == board
         assert len({panel["id"] for panel in board["panels"]}) == len(board["panels"])
     for rule in rules:

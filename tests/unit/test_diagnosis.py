@@ -145,8 +145,8 @@ def test_silent_loss_is_a_blackhole_and_the_skew_of_a_fast_link_is_not():
 
 
 def test_congestion_is_placed_at_its_root_and_not_where_it_has_spread_to():
-    hot = dict.fromkeys(("leaf1:1", "spine1:1", "leaf2:5", "node3:1"), 10 ** 9)
-    waits = dict.fromkeys(("node2:1", "spine1:1", "leaf2:5", "node3:1"), 6 * 10 ** 7)
+    hot = dict.fromkeys(("leaf1:1", "spine1:1", "leaf2:5", "node3:1"), 10**9)
+    waits = dict.fromkeys(("node2:1", "spine1:1", "leaf2:5", "node3:1"), 6 * 10**7)
     assert Ward().run(2, port_xmit_wait=waits, port_xmit_data=hot) == [("congestion", ("leaf1:1", "node1:1"))]
 
 

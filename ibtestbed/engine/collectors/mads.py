@@ -43,13 +43,14 @@ class MadCollector:
         self._plan: dict[Port, tuple[list[bytes], list[tuple[Port, Abilities, int, int]]]] | None = None
         self._counts: _Counts = {}
         self._troubled = list(self._all)
-        self._swept_at = self._asked_manager_at = 0.0
+        self._asked_states_at = self._asked_manager_at = 0.0
 
     def sweep(self) -> Sweep:
-        began = now()
-        share = min(1.0, (began - self._swept_at) / _STATE_EVERY_S)
-        self._swept_at = began
-        self._read_states([*self._troubled, *itertools.islice(self._rota, math.ceil(share * len(self._all)))])
+        due: Iterable[Port] = ()
+        if (since_s := now() - self._asked_states_at) >= _STATE_EVERY_S / 10:
+            self._asked_states_at = now()
+            due = itertools.islice(self._rota, math.ceil(min(1.0, since_s / _STATE_EVERY_S) * len(self._all)))
+        self._read_states([*self._troubled, *due])
         before, counts = self._counts, self._read_counters()
         t = now()
         suspects: list[Port] = []
@@ -87,7 +88,7 @@ class MadCollector:
     def _read_states(self, ports: Iterable[Port]) -> None:
         """A port that has stopped answering may only be behind a cable that failed, so a way round is looked for."""
         wanted, has_changed = list(dict.fromkeys(ports)), False
-        for _ in range(_MOST_ROUNDS):
+        for _ in range(_MOST_ROUNDS if wanted else 0):
             routes = {port: route for port in wanted if (route := self._route(port))}
             answers = self._ask({p: self._directed(mad.PORT_INFO, p.number, route) for p, route in routes.items()})
             found = {port: PortInfo.read(answer) for port, answer in answers.items() if answer}
@@ -153,18 +154,21 @@ class MadCollector:
     def _read_masters(self) -> dict[Port, int | None]:
         if now() < self._asked_manager_at + _MANAGER_EVERY_S:
             return {}
-        self._asked_manager_at, masters = now(), {}
-        self._read_states(self._own)
-        for own in self._own:
-            if (info := self._info.get(own)) and info.physical == "LinkUp":
-                lid = info.sm_lid
-                (answer,) = self._send(own, [mad.by_lid(mad.SM_INFO, lid, self._probe.host.m_key)]) if lid else [None]
-                # The tables may be about to change, so it is asked by directed route too.
-                ways = () if answer else (self._route(p) for p, each in self._info.items() if lid and each.lid == lid)
-                if way := next((way for way in ways if way and way.via == own), None):
-                    answer = self._ask({own: self._directed(mad.SM_INFO, 0, way)})[own]
-                masters[own] = mad.master(answer)
-        return masters
+        self._asked_manager_at = now()
+        masters = {own: self._master(own, is_fresh=False) for own in self._own}
+        if doubtful := [own for own, guid in masters.items() if not guid]:
+            self._read_states(doubtful)  # A new master has told the port its LID.
+            masters |= {own: self._master(own, is_fresh=True) for own in doubtful}
+        return {own: guid for own, guid in masters.items() if own in self._info and self._info[own].rate}
+
+    def _master(self, own: Port, is_fresh: bool) -> int | None:
+        if not (info := self._info.get(own)) or not info.sm_lid:
+            return None
+        # The second try is by directed route, since the tables may be about to change.
+        ways = (self._route(port) for port, each in self._info.items() if each.lid == info.sm_lid) if is_fresh else ()
+        if way := next((way for way in ways if way and way.via == own), None):
+            return mad.master(self._ask({own: self._directed(mad.SM_INFO, 0, way)})[own])
+        return mad.master(self._send(own, [mad.by_lid(mad.SM_INFO, info.sm_lid, self._probe.host.m_key)])[0])
 
     def _directed(self, attribute: int, modifier: int, route: Route) -> tuple[Port, bytes]:
         return route.via, mad.directed(attribute, modifier, route.hops, self._probe.host.m_key)
