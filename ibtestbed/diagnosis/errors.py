@@ -18,6 +18,7 @@ COUNTERS = {
 }
 # The standard allows a stray error now and then. So it takes this many within the window, or this many in all.
 _LEAST_RISE, _WINDOW_S, LEAST_TOTAL = 3, 60.0, 10
+_GAPS = 5
 
 Gains = Mapping[Port, Mapping[str, int]]
 
@@ -46,6 +47,9 @@ class ErrorWatch:
                 history.popleft()
             if not history:
                 del self._rises[link]
+                continue
+            # They have stopped if none has come for several of their usual gaps.
+            if t > history[-1][0] + _GAPS * (history[-1][0] - history[0][0]) / len(history):
                 continue
             totals = {port: Counter[str]() for port in link}
             for _, gains in history:

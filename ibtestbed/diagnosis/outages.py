@@ -16,13 +16,14 @@ _RETRAINING_S = 1.0
 
 
 def is_down(topology: Topology, link: Link, readings: Mapping[Port, Reading]) -> bool:
-    """A switch's port that has never had a link is only spare."""
+    """A port that has never had a link is only spare. With no counter to tell, a switch's is taken to be."""
     ends = [readings[end] for end in link if end in readings and readings[end].state != UNKNOWN]
     if all(end.is_up for end in ends):
         return False
     node = topology.by_name.get(link[0].node)
-    is_spare = len(link) == 1 and node and node.kind == "switch" and ends[0].state == "Down"
-    return not is_spare or ends[0].physical == "Disabled" or ends[0].counters.get(DOWNED, 0) > 0
+    if len(link) > 1 or ends[0].state != "Down" or ends[0].physical == "Disabled":
+        return True
+    return bool(ends[0].counters.get(DOWNED, not node or node.kind != "switch"))
 
 
 def outages(topology: Topology, down: Mapping[Link, str], unseen: set[Link]) -> Iterator[Finding]:

@@ -99,7 +99,7 @@ class Blackhole(OnPackets):
 
     ways: ClassVar = (ways.WIRE, ways.NETEM)
     instead: ClassVar = "link_down, or packet_loss with `direction: out`"
-    signature: ClassVar = "no error counter moves; the data counters beyond the cable stop"
+    signature: ClassVar = "no error counter moves; the far end receives fewer packets than were sent"
 
     rate: Annotated[Share, Field(description="the share of packets, in each direction")] = 1.0
     burst: Annotated[float, Field(ge=1, le=10_000, description="the mean number that are dropped in a row")] = 1

@@ -52,4 +52,5 @@ def matrix(summary: Summary) -> Matrix:
 
 def _cell(times_s: list[float | None]) -> Cell:
     found = [each for each in times_s if each is not None]
-    return Cell(len(found), len(times_s) - len(found), show_seconds(median(found)) if found else "")
+    fresh = list(filter(None, found))  # An alarm that an earlier fault had raised says nothing of speed.
+    return Cell(len(found), len(times_s) - len(found), show_seconds(median(fresh)) if fresh else "")

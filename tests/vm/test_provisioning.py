@@ -1,10 +1,15 @@
 """From bare Debian to a verified lab, in real guests."""
 
 import re
+import subprocess
+import sys
 import zipfile
 
 import pytest
+import yaml
 
+from ibtestbed import paths
+from tests.bench import eventually
 from tests.vm.conftest import SECRETS, VARIABLES
 
 pytestmark = pytest.mark.vm
@@ -96,3 +101,28 @@ def test_the_python_environment_comes_from_a_folder_of_wheels(guests):
     guests.call(*command, "--role=python", "--limit=node2")
     assert guests.on("node2", "/opt/tiny/bin/python", "-m", "tiny") == "tiny\n"
     assert "Nothing changed" in guests.call(*command, "--role=python", "--limit=node2")
+
+
+def test_the_monitor_runs_as_a_service_and_grafana_has_its_files(guests):
+    provisioned = guests.root("node1", "cd /etc/grafana/provisioning; cat alerting/*; ls dashboards/ibtestbed")
+    assert "{{ $labels.node }}" in provisioned
+    assert provisioned.count(".json") == 4
+
+    packages = yaml.safe_load((paths.DATA / "roles/ibtestbed_monitor/vars/main.yml").read_text())
+    wheels = guests.folder / "monitor-wheels"
+    download = [sys.executable, "-m", "pip", "download", "--quiet", "--python-version=3.11", "--only-binary=:all:"]
+    subprocess.run([*download, f"--dest={wheels}", *packages["ibtestbed_monitor_packages"]], check=True)
+    own = {"enabled": True, "wheels": str(wheels), "options": ["--interval", "10s"]}
+    variables = VARIABLES | {f"ibtestbed_monitor_{key}": value for key, value in own.items()}
+    command = ["provision", "--lab=vm", "-i", guests.write("monitor.yml", {"all": {"vars": variables}})]
+    try:
+        guests.call(*command, "--role=monitor", "--limit=node1")
+        assert "Nothing changed" in guests.call(*command, "--role=monitor", "--limit=node1")
+        ask = """import sys, urllib.parse as p, urllib.request as web
+words = {'u': 'ibtestbed', 'p': sys.argv[1], 'db': 'ibtestbed', 'q': 'SELECT last(up) FROM ib_port GROUP BY peer'}
+print(web.urlopen('http://127.0.0.1:8086/query?' + p.urlencode(words)).read().decode())"""
+        password = SECRETS["ibtestbed_influxdb_password"]
+        eventually(lambda: '"peer":"node2"' in guests.on("node1", "python3", "-c", ask, password), 300)
+        assert "Permission denied" in guests.on("node1", "cat", "/etc/ibtestbed/monitor.env", code=1)
+    finally:
+        guests.root("node1", "systemctl disable --now ibtestbed-monitor || true")
