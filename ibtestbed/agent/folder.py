@@ -127,5 +127,8 @@ class Session:
     def emit(self, event: str, at: float | None = None, **fields: object) -> None:
         line = json.dumps({"event": event, "at": time.monotonic() if at is None else at, **fields}) + "\n"
         # One append, so that the lines of several writers do not mix.
-        with self.spool.open("ab", buffering=0) as spool:
-            spool.write(line.encode())
+        spool = os.open(self.spool, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
+        try:
+            os.write(spool, line.encode())
+        finally:
+            os.close(spool)

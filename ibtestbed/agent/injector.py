@@ -5,6 +5,7 @@ from __future__ import annotations
 import fcntl
 import json
 import math
+import os
 import threading
 import time
 from functools import partial
@@ -15,6 +16,7 @@ from .folder import Session, sleep_until, wait_for, write_json
 from .holds import Holds
 
 _PREPARE_S = 0.2
+_AWAKE_S = 0.004
 _LATEST_S = 1.0
 
 
@@ -42,7 +44,10 @@ class Injection:
             return
         # The watchdog waits for the journal's lock, so that an undo never overtakes its injection.
         with journal:
-            sleep_until(self._order["at"])
+            # Where nodes share their cores, one that slept to the end would wait for the others' commands.
+            sleep_until(self._order["at"] - _AWAKE_S)
+            while time.monotonic() < self._order["at"]:
+                os.sched_yield()
             if self._cancelled.is_set() or not self._is_wanted():
                 self._journal.unlink(missing_ok=True)
                 self._emit("skipped")

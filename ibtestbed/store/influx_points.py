@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Mapping
+from functools import lru_cache
+from itertools import starmap
 
 from influxdb_client import Point
 
@@ -27,29 +29,23 @@ _LARGEST_INTEGER = 2**63 - 1  # InfluxDB 1.x has no unsigned type.
 def to_line(info: RunInfo, trial: Trial, record: Event) -> str | None:
     """Line protocol, or None for a record that only the run folder keeps."""
     tags: dict[str, object] = {"run": info.id, "trial": trial.id}
-    fields: dict[str, object]
     match record:
         case StepFinished() | Evaluated() | RequestEnded():
-            name = "workload"
-            tags |= {"scenario": trial.scenario, "rank": record.rank}
-            fields = {}
-            for field, value in record.model_dump(exclude=_NOT_FIELDS, exclude_none=True).items():
-                # InfluxDB has no NaN or infinity, and its client would drop the field in silence.
-                fields |= {field: value} if math.isfinite(value) else {f"{field}_nonfinite": str(value)}
+            values = record.model_dump(exclude=_NOT_FIELDS, exclude_none=True).items()
+            series = _workload_series(info.id, trial.id, trial.scenario, record.rank)
+            return f"{series} {','.join(starmap(_number, values))} {_nanoseconds(record.t)}"
         case FaultChanged():
             fault = trial.faults[record.fault]
-            name = "event"
             tags["kind"] = fault.kind
             text = f"{fault.kind} on {fault.target}: {record.phase} {record.detail}".strip()
             fields = {"target": fault.target, "phase": record.phase, "text": text}
         case TrialStarted() | TrialEnded():
-            name = "event"
             tags["kind"] = "trial"
             phase = "started" if isinstance(record, TrialStarted) else "ended"
             fields = {"target": trial.scenario, "phase": phase, "text": f"{trial.id} {phase}"}
         case _:
             return None
-    return _line(name, tags, fields, _nanoseconds(record.t))
+    return _line("event", tags, fields, _nanoseconds(record.t))
 
 
 def finding_line(tags: Mapping[str, object], finding: Finding, phase: str, t: float, number: int) -> str:
@@ -90,6 +86,18 @@ class PortPoints:
         }
         fields |= {"rate": reading.rate_gbps, "saturated": len(reading.saturated)}
         return _line("ib_port", tags, fields, 0).removesuffix(" 0")
+
+
+@lru_cache
+def _workload_series(run: str, trial: str, scenario: str, rank: int) -> str:
+    tags = {"run": run, "trial": trial, "scenario": scenario, "rank": rank}
+    return _line("workload", tags, {"none": 0}, 0).removesuffix(" none=0i 0")
+
+
+def _number(field: str, value: float) -> str:
+    if not math.isfinite(value):  # InfluxDB has no NaN or infinity.
+        return f'{field}_nonfinite="{value}"'
+    return f"{field}={value}{'i' * (type(value) is int)}"
 
 
 def _nanoseconds(t: float) -> int:
