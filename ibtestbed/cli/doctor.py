@@ -52,7 +52,10 @@ def doctor(
                 cases += watch.see(sweep)[0]
         findings = [case.finding for case in cases if not case.is_replaced]
         totals = saved.totals(watch.topology, {port: reading.counters for port, reading in sweep.ports.items()})
-        past = [each for each in causes(totals) if not any(found.explains(each) for found in findings)]
+        others = [each for each in causes(totals) if all(each.ports.isdisjoint(found.ports) for found in findings)]
+        # A bad cable goes on counting errors, but a flap may come only once in minutes.
+        findings += [each for each in others if each.kind == "link_flap"]
+        past = [each for each in others if each.kind != "link_flap"]
         looked_at = f"{len(sweep.ports):,} ports, by {method}"
     if as_json:
         out.print(json.dumps({"findings": _as_data(findings), "past": _as_data(past), "read": looked_at}, indent=2))
@@ -60,7 +63,7 @@ def doctor(
         for finding in findings:
             out.print(f"{printable(finding.text)}.\n  {finding.advice}")
         for finding in past:
-            out.print(f"Not now, but since the counters were last reset: {printable(finding.text)}.")
+            out.print(f"Not rising now: {printable(finding.text)}.")
         out.print(f"Findings: {len(findings) or 'none'}. Read: {looked_at}.")
     raise typer.Exit(1 if findings else 0)
 

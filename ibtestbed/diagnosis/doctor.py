@@ -35,7 +35,7 @@ class Doctor:
         self._best: dict[Link, str] = {}
         self._slow: list[Finding] = []
         self._waited_at: dict[Port, float] = {}
-        self._granted: set[Link] | None = None
+        self._granted: set[Link] | None = None if only_changes else set()
 
     def see(self, sweep: Sweep) -> tuple[list[Case], list[Case]]:
         """The cases that it opens, and those that it closes."""
@@ -44,9 +44,7 @@ class Doctor:
     def _findings(self, sweep: Sweep) -> Iterator[Finding]:
         t, readings, topology = sweep.t, sweep.ports, self.topology
         unwell = {link_of(topology, port) for port, reading in readings.items() if not reading.is_up}
-        self._granted = unwell & (
-            self._granted if self._granted is not None else unwell if self._only_changes else set()
-        )
+        self._granted = unwell if self._granted is None else unwell & self._granted
         retrained = self._follow_rates(sweep)
         downed: dict[Link, dict[Port, int]] = {}
         rises: dict[Link, dict[Port, dict[str, int]]] = {}
@@ -73,10 +71,12 @@ class Doctor:
             if cable.a in readings and cable.b in readings:
                 yield from self._losses.see(cable, readings[cable.a], readings[cable.b])
         self._waited_at = {port: at for port, at in self._waited_at.items() if t < at + _AFTERMATH_S}
-        crowded = {end.node for link in disturbed - self._granted if len(link) == 2 for end in link}
-        slow = {end.node for finding in self._slow for end in finding.ports}
+        # A trunk that is down crowds the others, and so does the backlog of a link that is back.
+        trunks = {cable for port, *_ in unwell if (cable := topology.cable_at.get(port)) and topology.is_trunk(cable)}
+        causes = [*(disturbed - unwell), *trunks, *(finding.ports for finding in self._slow)]
+        crowded = {end.node for ends in causes for end in ends}
         for finding in self._congestion.see(t, readings, set(self._waited_at)):
-            if not any(port.node in crowded or port.node in slow for port in finding.ports):
+            if crowded.isdisjoint(port.node for port in finding.ports):
                 yield finding
         if not self._only_changes:
             yield from (errors.saturation(port, each.saturated) for port, each in readings.items() if each.saturated)

@@ -1,6 +1,7 @@
 """Judges saved output, in which a counter is a total since nobody knows when, unless it was read twice."""
 
 from collections.abc import Iterator, Mapping
+from statistics import median_low
 
 from ibtestbed.diagnosis import errors, manager
 from ibtestbed.diagnosis.findings import Finding, Link, causes, link_of
@@ -10,7 +11,7 @@ from ibtestbed.fabric.capture import Snapshot
 from ibtestbed.fabric.counters import WORD_BYTES, increase
 from ibtestbed.fabric.topology import Port, Topology
 
-_FLAPS = 3
+_FLAPS, _MANY = 3, 8
 # A link sends about ten words in a tick, so at this share of its words a port has waited as long as it has sent.
 _WAIT_A_WORD, _LEAST_WAIT = 0.1, 10**6
 
@@ -23,15 +24,23 @@ def totals(topology: Topology, counts: Mapping[Port, Mapping[str, int]], verb: s
     links: dict[Link, dict[Port, Mapping[str, int]]] = {}
     for port, own in counts.items():
         links.setdefault(link_of(topology, port), {})[port] = own
+    # A host that reboots forgets its own count, and a fabric that was restarted has the same everywhere.
+    drops = {link: min(counted) for link, ends in links.items() if (counted := _drops(ends))}
+    usual = median_low(drops.values()) if len(drops) >= _MANY else 0
     for link, ends in links.items():
         yield from errors.errors(link, ends, errors.LEAST_TOTAL, verb)
+        if drops.get(link, 0) >= usual + _FLAPS:
+            evidence = f"{DOWNED} {verb} {drops[link]:,}" + f", and {usual} on most links" * bool(usual)
+            yield Finding.at("link_flap", link, evidence)
         for port, own in ends.items():
-            if own.get(DOWNED, 0) >= _FLAPS:
-                yield Finding.at("link_flap", link, f"{DOWNED} {verb} {own[DOWNED]:,} at {port}")
             wait, words = own.get("port_xmit_wait", 0), own.get("port_xmit_data", 0) // WORD_BYTES
             if words and wait >= max(_LEAST_WAIT, _WAIT_A_WORD * words):
                 evidence = f"port_xmit_wait {verb} {wait:,} at {port}, for {words:,} words sent"
                 yield Finding.at("congestion", link, evidence)
+
+
+def _drops(ends: Mapping[Port, Mapping[str, int]]) -> list[int]:
+    return [own[DOWNED] for own in ends.values() if DOWNED in own]
 
 
 def _findings(snapshot: Snapshot) -> Iterator[Finding]:

@@ -231,3 +231,21 @@ def test_saved_answers_of_the_subnet_manager():
     assert [kind for kind, *_ in judged(answer.format("0x1"), answer.format("0x2"))] == ["sm_changed"]
     assert judged("sminfo: iberror: failed: query", stranded) == [("sm_missing",)]
     assert judged(stranded) == [("sm_missing", "mlx5_0:1")]
+
+
+def test_drops_in_all_are_a_flap_only_at_both_ends_and_beyond_the_rest():
+    def flaps(usual, **drops):
+        counts = {port: {"link_downed_counter": drops.get(port.node, usual)} for port in FABRIC.cable_at}
+        return [finding.where for finding in saved.totals(FABRIC, counts)]
+
+    assert flaps(0, sm1=5, spine1=5) == [("spine1:3", "sm1:1")]
+    assert flaps(0, spine1=5) == [], "its neighbours have rebooted"
+    assert flaps(5) == []
+
+
+def test_a_host_that_has_long_been_off_excuses_no_congestion_at_its_switch():
+    ward = Ward()
+    ward.cut("node3:2")
+    ward.run(5)
+    found = ward.run(2, port_xmit_wait={"node2:1": 6 * 10**7}, port_xmit_data={"leaf1:1": 10**9})
+    assert [kind for kind, _ in found] == ["link_down", "congestion"]
