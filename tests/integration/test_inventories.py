@@ -60,4 +60,4 @@ def test_fabric_reads_a_saved_listing(bench):
     saved = json.loads(bench.call("fabric", "--json", "--from", bench.write("listing", listing)))
     assert saved["cables"] == json.loads(bench.call("fabric", "--json"))["cables"]
     assert [len(saved[kind]) for kind in ("switches", "adapters", "cables")] == [4, 6, 14]
-    assert "lists no node" in bench.call("fabric", "--from", bench.write("other", "hello"), code=2)
+    assert "is no listing" in bench.call("fabric", "--from", bench.write("other", "hello"), code=2)

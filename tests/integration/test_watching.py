@@ -1,5 +1,6 @@
 """`monitor` and `doctor`, on a twin that is broken by hand."""
 
+import gzip
 import json
 import re
 import signal
@@ -136,9 +137,11 @@ def test_an_outage_of_influxdb_loses_no_sweep_even_across_a_restart(twin, monkey
     waiting = int(re.search(r"([\d,]+) points wait", twin.said)[1].replace(",", ""))
     eventually(lambda: not twin.processes("influxd run"))
     assert influx_server.start_private(tethered=False).url == twin.url
-    before = query(twin.url, "SELECT count(up) FROM ib_port")[0]["count"]
+    # The server may have kept the batch that it died on, and then gets it twice.
+    times = [line.split()[-1] for file in spool.iterdir() for line in gzip.decompress(file.read_bytes()).splitlines()]
     twin.call("monitor", "--for", "0s")
-    assert query(twin.url, "SELECT count(up) FROM ib_port")[0]["count"] == before + waiting + 28
+    span = f"time >= {min(map(int, times))} AND time <= {max(map(int, times))}"
+    assert query(twin.url, f"SELECT count(up) FROM ib_port WHERE {span}")[0]["count"] == len(times) == waiting
     assert not list(spool.iterdir())
 
 

@@ -6,7 +6,7 @@ have no flow control, so they are kept few: a healthy port is asked only now and
 
 import itertools
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import TypeVar
 
@@ -43,6 +43,7 @@ class MadCollector:
         self._plan: dict[Port, tuple[list[bytes], list[tuple[Port, Abilities, int, int]]]] | None = None
         self._counts: _Counts = {}
         self._troubled = list(self._all)
+        self._sharing: set[Port] = set()  # A LID, as two ports do while the subnet manager swaps theirs.
         self._asked_states_at = self._asked_manager_at = 0.0
 
     def sweep(self) -> Sweep:
@@ -107,7 +108,12 @@ class MadCollector:
             wanted = self._all
         if has_changed:
             self._plan = None
-            self._troubled = [port for port in self._all if self._is_troubled(port)]
+            # Each rail may be a subnet of its own, with the same LIDs.
+            homes = (home for home in set(self._homes.values()) if self.lid(home))
+            lids = {home: (route.via, self.lid(home)) for home in homes if (route := self._route(home))}
+            claims = Counter(lids.values())
+            self._sharing = {home for home, lid in lids.items() if claims[lid] > 1}
+            self._troubled = [port for port in self._all if port in self._sharing or self._is_troubled(port)]
 
     def _is_troubled(self, port: Port) -> bool:
         if not (info := self._info.get(port)):
@@ -134,7 +140,7 @@ class MadCollector:
         """It is kept until a port changes, unless a node has yet to say which counters it has."""
         homes = {
             home: (route.via, info.lid)
-            for home in set(self._homes.values())
+            for home in set(self._homes.values()) - self._sharing
             if (info := self._info.get(home)) and 0 < info.lid < 0xC000 and (route := self._route(home))
             if info.state == "Active" or not home.number
         }
