@@ -152,7 +152,8 @@ class SubnetManagers:
         if name not in self._running():
             return "paused" if name in self._paused else "stopped"
         lid = self._simulator.subnet().ports[self._topology.job_port(name)].lid
-        argv = [str(layout.ENTER), name, "sminfo", "-t", "100", str(lid)]
+        # Under ibsim, a tool hangs as it exits if the answer that it gave up on comes just then.
+        argv = ["timeout", "--signal=KILL", "3", str(layout.ENTER), name, "sminfo", "-t", "100", str(lid)]
         answer = subprocess.run(argv, capture_output=True, text=True, check=False).stdout
         state = re.search(r"SMINFO_(\w+)", answer)
         return state[1].lower() if state else _SILENT
