@@ -72,7 +72,7 @@ class Doctor:
                 yield from self._losses.see(cable, readings[cable.a], readings[cable.b])
         self._waited_at = {port: at for port, at in self._waited_at.items() if t < at + _AFTERMATH_S}
         # A trunk that is down crowds the others, and so does the backlog of a link that is back.
-        trunks = {cable for port, *_ in unwell if (cable := topology.cable_at.get(port)) and topology.is_trunk(cable)}
+        trunks = {own for port, *_ in unwell if (own := topology.cable_at.get(port)) and topology.is_trunk(own)}
         causes = [*(disturbed - unwell), *trunks, *(finding.ports for finding in self._slow)]
         crowded = {end.node for ends in causes for end in ends}
         for finding in self._congestion.see(t, readings, set(self._waited_at)):

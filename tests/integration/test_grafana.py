@@ -98,7 +98,7 @@ def viewer(tmp_path_factory):
         viewer.on("node4", "sh", "-c", f'ibtwin wire add x node4:1 loss=1; python3 -c "{flood}"; ibtwin wire remove x')
         viewer.on("sm1", "sh", "-c", "ibportstate -D 0,1,1 2 width 1 reset; ibportstate -D 0,1,1 4 disable")
         eventually(lambda: "13 of 14 Active" in (status := viewer.call("lab", "status")) and "50 Gb/s" in status)
-        viewer.on("sm1", "sh", "-c", "for _ in $(seq 120); do smpquery -D nodeinfo 0,1,1,4; done; true")
+        viewer.on("sm1", "sh", "-c", "for _ in $(seq 120); do smpquery -D nodeinfo 0,1,1,4 >/dev/null 2>&1; done; true")
         viewer.call("monitor", "--for", "1s", "--interval", "250ms")
         yield viewer
 
