@@ -20,7 +20,7 @@ _VANISHED = re.compile(r"stat of IB device '(.*?)' failed")
 
 def clean(text: str) -> str:
     """Of what a terminal adds."""
-    return "\n".join(_COLOUR.sub("", line[:_LONGEST_LINE]) for line in text.splitlines())
+    return "\n".join(_COLOUR.sub("", line[:_LONGEST_LINE]) for line in text.replace("\xa0", " ").splitlines())
 
 
 @dataclass(frozen=True)

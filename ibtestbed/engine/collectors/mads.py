@@ -59,7 +59,7 @@ class MadCollector:
         for port, (values, stuck) in counts.items():
             old = before[port][0] if port in before else values
             # A counter that fell was reset, or its LID is now another port's.
-            is_doubtful |= values["port_rcv_data"] < old["port_rcv_data"]
+            is_doubtful |= any(values[way] < old[way] for way in ("port_rcv_data", "port_xmit_data"))
             if values["link_downed_counter"] != old["link_downed_counter"] or "link_downed_counter" in stuck:
                 suspects += self._topology.cable_at.get(port, (port,))
         self._read_states(self._all if is_doubtful else suspects)
