@@ -44,6 +44,7 @@ class MadCollector:
         self._counts: _Counts = {}
         self._troubled = list(self._all)
         self._sharing: set[Port] = set()  # A LID, as two ports do while the subnet manager swaps theirs.
+        self._moved: set[Port] = set()  # To a new LID, which the tables may not lead to yet.
         self._asked_states_at = self._asked_manager_at = 0.0
 
     def sweep(self) -> Sweep:
@@ -65,7 +66,9 @@ class MadCollector:
         self._read_states(self._all if is_doubtful else suspects)
         if is_doubtful and self._plan is None:
             counts, t = self._read_counters(), now()
-        self._counts, readings = counts, {}
+        if self._moved:
+            counts = {port: own for port, own in counts.items() if self._homes[port] not in self._moved}
+        self._counts, self._moved, readings = counts, set(), {}
         for port in self._ports:
             if info := self._info.get(port):
                 readings[port] = Reading(t, info.state, info.physical, info.rate, *counts.get(port, ({}, ())))
@@ -98,6 +101,7 @@ class MadCollector:
                 del self._info[port]
             if not lost and found.items() <= self._info.items():
                 break
+            self._moved |= {p for p, info in found.items() if p in self._info and 0 < self._info[p].lid != info.lid}
             self._info |= found
             has_changed, cable_at = True, self._topology.cable_at
             cut = {cable_at[p] for p, info in self._info.items() if info.physical != "LinkUp" and p in cable_at}
