@@ -60,12 +60,14 @@ def monitor(
         if reset_saturated and method == Collector.SYSFS:
             raise InputError("--reset-saturated needs the collector mad or perfquery; sysfs can only read.")
         interval_s = interval_s or max(1, round(len(lookout.topology.every_port()) / _PORTS_A_SECOND))
-        out.print(f"Sweeping by {method} every {interval_s:g} s. InfluxDB: {server.url}, database {server.bucket}")
+        began = f"Sweeping by {method} every {interval_s:g} s. InfluxDB: {server.url}, database {server.bucket}"
         spool = Spool(slot.folder / "spool", spool_bytes)
         writer = InfluxWriter(server, warn, spool)
         try:
             stream = Monitor(lookout, writer, _tell)
-            for sweep in sweeps(lookout, interval_s, duration_s, warn):
+            for number, sweep in enumerate(sweeps(lookout, interval_s, duration_s, warn)):
+                if not number:  # The service's role takes this as its proof.
+                    out.print(began)
                 stream.take(sweep)
                 if reset_saturated and isinstance(lookout, FabricLookout):
                     with contextlib.suppress(LabError):

@@ -99,6 +99,7 @@ def _inventory(folder: Path) -> dict[str, object]:
         "ansible_timeout": 60,
         "ibtestbed_lab": "vm",
         "ibtestbed_interface": "ib0",
+        "ibtestbed_collector": "perfquery",  # Only the tools reach ibsim.
         "ibtestbed_lease": "60s",
         "ibtestbed_python_folder": "/opt/python",
         "ibtestbed_skip_roles": ["python", "grafana"],  # PyTorch is on a disk of its own, and Debian has no Grafana.

@@ -13,3 +13,4 @@ ibtestbed_monitor_environment:
   IBTESTBED_INFLUX_BUCKET: "{{ ibtestbed_monitor_bucket }}"
   IBTESTBED_INFLUX_ORG: "{{ ibtestbed_monitor_org }}"
   IBTESTBED_M_KEY: "{{ ibtestbed_m_key | default('') }}"
+ibtestbed_monitor_collector: "{{ ['--collector', 'perfquery'] if ibtestbed_collector | default('') == 'perfquery' else [] }}"
