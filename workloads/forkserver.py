@@ -144,6 +144,7 @@ def main() -> None:
             for handle in handles:
                 os.close(handle)
             link.close()
+    listener.close()  # The kernel would do so only after freeing the memory, and take connections until then.
     os._exit(0)  # Unloading torch takes a second.
 
 
