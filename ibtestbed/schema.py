@@ -32,6 +32,8 @@ class Section(BaseModel):
                     hint = " (write decimals with a point)"
                 raise MistakeError(unknown("key", key, cls.model_fields) + hint, key)
             if isinstance(value, dict) and "sweep" in value:
-                raise MistakeError("only a setting of a fault, a workload or a transport can be swept", key)
+                raise MistakeError(
+                    "only a setting of a fault, a workload, a transport or a protection can be swept", key
+                )
         # A key with nothing after it is as if it were left out.
         return {key: value for key, value in data.items() if value is not None}

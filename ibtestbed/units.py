@@ -112,6 +112,13 @@ def parse_per_second(value: object) -> float:
     return float(number)
 
 
+def parse_watts(value: object) -> float:
+    number, unit = split(value, "700W or 6.5kW")
+    if unit not in ("W", "kW"):
+        raise ValueError(f"in '{value}': {unknown('unit', unit, ['W', 'kW'])}" if unit else f"'{value}' needs W or kW")
+    return float(number * (1000 if unit == "kW" else 1))
+
+
 def _at_least_a_second(seconds: float) -> float:
     if seconds < 1:
         raise ValueError(f"'{seconds:g}s' is too short for a job to start; the least is 1s")
@@ -129,6 +136,11 @@ def show_seconds(value: float | None) -> str:
     if 0 < value < 0.1:
         return f"{value * 1000:.1f} ms"
     return f"{value:.2f} s" if value else "0 s"
+
+
+def show_figure(value: float) -> str:
+    """To three digits or more, and never with an exponent."""
+    return f"{value:,.0f}" if value >= 100 else f"{Decimal(f'{value:.3g}'):f}"
 
 
 def show_share(value: float | None) -> str:
@@ -153,5 +165,6 @@ Seconds = Annotated[float, BeforeValidator(parse_seconds), PlainSerializer(lambd
 Limit = Annotated[Seconds, AfterValidator(_at_least_a_second)]
 Bytes = Annotated[int, BeforeValidator(parse_bytes), PlainSerializer(show_bytes)]
 PerSecond = Annotated[float, BeforeValidator(parse_per_second), PlainSerializer(lambda value: exact(value, "/s"))]
+Watts = Annotated[float, BeforeValidator(parse_watts), PlainSerializer(lambda value: exact(value, "W"))]
 Share = Annotated[float, BeforeValidator(parse_share), PlainSerializer(lambda value: exact(value, "%", 100))]
 Bandwidth = Annotated[float, BeforeValidator(parse_bandwidth), PlainSerializer(show_bandwidth)]

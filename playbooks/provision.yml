@@ -27,6 +27,11 @@
       when: ibtestbed_on_fabric and 'ipoib' not in ibtestbed_skipped
       tags: ipoib
 
+    - name: Give jobs an address that outlives a port
+      ansible.builtin.include_role: {name: ibtestbed_failover, apply: {tags: failover}}
+      when: ibtestbed_failover_address is defined and 'failover' not in ibtestbed_skipped
+      tags: failover
+
     - name: Keep the clocks in step
       ansible.builtin.include_role: {name: ibtestbed_clock, apply: {tags: clock}}
       when: "'clock' not in ibtestbed_skipped"

@@ -7,12 +7,14 @@ As in nccl-tests, a size is that of a rank's whole array: what it ends with in a
 
 from __future__ import annotations
 
+import os
 import time
 
 import flips
 import torch
 import torch.distributed as dist
 from job import Job, parser
+from pacing import Pace
 from reporter import report
 from torch import Tensor
 
@@ -72,12 +74,20 @@ def main() -> None:
     job = Job(options.timeout)
     exchanges = [Exchange(name, size, job, options.seed) for name in options.operations for size in options.sizes]
     group = job.group()
+    done, mark = torch.tensor(0, device=job.device), options.checkpoints and options.checkpoints / f"rank{job.rank}"
+    if mark:  # Its only state is its step, which is the size of a file.
+        mark.parent.mkdir(parents=True, exist_ok=True)
+        mark.touch()
+        dist.all_reduce(done.fill_(mark.stat().st_size), dist.ReduceOp.MIN, group)
     job.begin()
-    for step in range(1, options.steps + 1):
+    pace = Pace(options.checkpoint_interval, group, job.device, int(done))
+    for step in range(int(done) + 1, options.steps + 1):
         began = time.perf_counter()
         results = [exchange.run(group) for exchange in exchanges]
         samples = len(results) if job.rank == 0 else 0
         report(step=step, step_time_s=time.perf_counter() - began, samples=samples, collectives=results)
+        if mark and pace.is_due(step):
+            os.truncate(mark, step)
     job.leave()
 
 

@@ -1,8 +1,9 @@
 """Imports PyTorch once, then forks a rank for each request. A trial then starts in a fraction of a second.
 
 Its stdin is a listening Unix socket. A request is one byte that carries four descriptors (stdout, stderr, and
-the network and UTS namespaces to join), then a line of JSON with ``argv``, ``env``, ``folder`` and ``module``: the
-workload to run, or null to execute ``argv``. The answer is a line with the rank's process id, and later its exit code.
+the network and UTS namespaces to join), then a line of JSON with ``argv``, ``env``, ``folder``, ``module`` (the
+workload to run, or null to execute ``argv``) and ``scratch`` (null, or a folder to make for the rank's lifetime).
+The answer is a line with the rank's process id, and later its exit code.
 A rank is killed, with all that it started, when its connection closes. The server ends when the last idle one does.
 """
 
@@ -16,6 +17,7 @@ import json
 import os
 import resource
 import select
+import shutil
 import signal
 import socket
 import sys
@@ -31,8 +33,6 @@ LIBC = ctypes.CDLL(None, use_errno=True)
 
 
 def execute(argv: list[str]) -> NoReturn:
-    """The job's Python comes first on the PATH, so that `python` and `torchrun` are its own."""
-    os.environ["PATH"] = f"{Path(sys.executable).parent}:{os.environ.get('PATH', os.defpath)}"
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     argv = [sys.executable, *argv] if argv[0].endswith(".py") else argv
     try:
@@ -57,7 +57,11 @@ def become_rank(request: dict[str, Any], handles: list[int], yielding: bool) -> 
         resource.setrlimit(resource.RLIMIT_CORE, (0, resource.getrlimit(resource.RLIMIT_CORE)[1]))
         faulthandler.enable()
         os.environ.update(request["env"])
+        # So that `python` and `torchrun` are the job's own.
+        os.environ["PATH"] = f"{Path(sys.executable).parent}:{os.environ.get('PATH', os.defpath)}"
         os.chdir(request["folder"] or "/")
+        if request["scratch"]:
+            Path(request["scratch"]).mkdir(mode=0o700, exist_ok=True)
         if not request["module"]:
             execute(request["argv"])
         sys.argv = [request["module"], *request["argv"]]
@@ -111,6 +115,8 @@ def supervise(link: socket.socket, handles: list[int], yielding: bool) -> None:
             os.kill(pid, signal.SIGKILL)
         for pid in orphans:
             os.waitpid(pid, 0)
+    if request["scratch"]:
+        shutil.rmtree(request["scratch"], ignore_errors=True)
     link.sendall(b"%d" % (ending.si_status if ending.si_code == os.CLD_EXITED else -ending.si_status))
 
 

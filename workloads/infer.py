@@ -12,6 +12,7 @@ import argparse
 import math
 import statistics
 import time
+from pathlib import Path
 from typing import Any
 
 import chain
@@ -49,6 +50,15 @@ def answer_alone(service: Service) -> list[int]:
     return request.labels
 
 
+def time_served_s(folder: Path) -> float:
+    """Clients do not wait for a restart, so all that a service keeps is when its load began."""
+    if (mark := folder / "began").exists():
+        return time.time() - float(mark.read_text())
+    folder.mkdir(parents=True, exist_ok=True)
+    mark.write_text(str(time.time()))
+    return 0.0
+
+
 def drive(front: chain.Head | Router, service: Service, options: argparse.Namespace, wanted: list[int]) -> None:
     """The warm-up, one request at a time, shows that the service answers as one process does, and how quickly."""
     times: list[float] = []
@@ -60,8 +70,10 @@ def drive(front: chain.Head | Router, service: Service, options: argparse.Namesp
             refuse(f"spread over these nodes, {options.model} does not answer as it does in one process")
     report(capacity_per_s=1 / statistics.median(times))
     start, count = time.monotonic(), math.ceil(round(options.rate * options.duration, 6))
-    requests = (Request(service, place + 1, start + place / options.rate) for place in range(count))
-    front.serve(requests, start + options.duration + options.timeout)
+    past_s = time_served_s(options.checkpoints) if options.checkpoints else 0.0
+    places = range(math.ceil(past_s * options.rate), count)
+    requests = (Request(service, place + 1, start - past_s + place / options.rate) for place in places)
+    front.serve(requests, start - past_s + options.duration + options.timeout)
     front.close()
 
 

@@ -6,6 +6,7 @@ import argparse
 import os
 import sys
 from datetime import timedelta
+from pathlib import Path
 from typing import NoReturn, cast
 
 import flips
@@ -20,6 +21,8 @@ def parser(description: str | None) -> argparse.ArgumentParser:
     options = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
     options.add_argument("--seed", type=int, default=1)
     options.add_argument("--timeout", type=float, default=30, help="seconds to wait for a collective")
+    options.add_argument("--checkpoints", type=Path, metavar="FOLDER", help="save here, and resume from here")
+    options.add_argument("--checkpoint-interval", type=float, default=10, metavar="SECONDS")
     return options
 
 

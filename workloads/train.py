@@ -9,13 +9,13 @@ import argparse
 import copy
 import hashlib
 import time
-from pathlib import Path
 
 import examples
 import networks
 import torch
 from checkpoints import Checkpoints
 from job import Job, parser
+from pacing import Pace
 from parallelisms import PARALLELISMS
 from reporter import report
 from torch import Tensor, nn
@@ -32,8 +32,7 @@ def read_options(arguments: list[str] | None = None) -> argparse.Namespace:
     options.add_argument("--batch-size", type=int, help="for each rank")
     options.add_argument("--learning-rate", type=float)
     options.add_argument("--evaluate-every", type=int, default=50, metavar="STEPS")
-    options.add_argument("--checkpoints", type=Path, metavar="FOLDER", help="save here, and resume from here")
-    options.add_argument("--checkpoint-every", type=int, default=100, metavar="STEPS")
+    options.add_argument("--checkpoint-every", type=int, metavar="STEPS", help="in place of the interval")
     return options.parse_args(arguments)
 
 
@@ -78,6 +77,7 @@ def main() -> None:
         done = checkpoints.restore()
 
     job.begin()
+    pace = Pace(options.checkpoint_interval, spread.group, job.device, done)
     for step in range(done + 1, options.steps + 1):
         began, began_computing = time.perf_counter(), time.thread_time()
         loss = learn(order)
@@ -90,8 +90,11 @@ def main() -> None:
             whole.load_state_dict(spread.weights())
             if job.rank == 0:
                 report(**evaluate(whole, data, job.device))
-        if checkpoints and step % options.checkpoint_every == 0:
+        every = options.checkpoint_every
+        if checkpoints and (step % every == 0 if every else pace.is_due(step)):
+            began = time.perf_counter()
             checkpoints.save(step)
+            report(checkpoint_s=time.perf_counter() - began)
 
     report(**describe(spread.weights()))
     job.leave()

@@ -73,7 +73,7 @@ class Rank:
         self._rendezvous: int = order["rendezvous_port"]
         self._flips = f"ibtestbed-flips-{secrets.token_hex(8)}"
         env = {**server.env, **order["env"], "IBTESTBED_FLIPS": self._flips}
-        request = json.dumps({key: order[key] for key in ("module", "argv", "folder")} | {"env": env})
+        request = json.dumps({key: order[key] for key in ("module", "argv", "folder", "scratch")} | {"env": env})
         out, out_end = os.pipe()
         errors, errors_end = os.pipe()
         handles = [

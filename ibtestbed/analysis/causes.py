@@ -42,7 +42,7 @@ def cause_of(line: str) -> Cause | None:
 
 
 def find_failure(symptoms: Sequence[Symptom], exits: Sequence[RankExited]) -> Failure | None:
-    """Of a job that did not complete."""
+    """Of a job that restarted, or did not complete."""
     seen = list(symptoms)
     explained = {symptom.rank for symptom in symptoms}
     for each in (each for each in exits if each.code != 0 and not each.stopped):

@@ -3,7 +3,8 @@
 from collections.abc import Iterable
 from itertools import permutations
 
-from ibtestbed.analysis.timeline import FaultHistory, Timeline
+from ibtestbed.analysis.timeline import FaultHistory, Timeline, Traffic
+from ibtestbed.fabric.drains import is_quiet
 from ibtestbed.fabric.routes import trace
 from ibtestbed.fabric.topology import Cable, Port, Topology
 
@@ -21,11 +22,16 @@ def job_paths(timeline: Timeline, topology: Topology, at_s: float) -> Paths:
         return {}
 
     def path(source: str, to: str) -> list[Port] | None:
-        return trace(topology, routing.tables, topology.job_port(source), routing.lids.get(to, 0))
+        own, far = timeline.failovers.ports(source, to, at_s) or (topology.job_port(source), topology.job_port(to))
 
-    # A node that its own switch has no route to is off the fabric, and cannot send either.
-    pairs = permutations(timeline.trial.job.nodes, 2)
-    return {(source, to): path(source, source) and path(source, to) for source, to in pairs}
+        def to_port(host: str, port: Port) -> list[Port] | None:
+            lid = routing.lids.get(host if port == topology.job_port(host) else str(port), 0)
+            return trace(topology, routing.tables, own, lid)
+
+        # A node that its own switch has no route to is off the fabric, and cannot send either.
+        return to_port(source, own) and to_port(to, far)
+
+    return {(source, to): path(source, to) for source, to in permutations(timeline.trial.job.nodes, 2)}
 
 
 def cables_on(paths: Iterable[list[Port] | None], topology: Topology) -> set[Cable]:
@@ -38,8 +44,7 @@ def is_exposed(timeline: Timeline, topology: Topology, fault: FaultHistory) -> b
         return False
     started_s, last_s = fault.phases_s["started"], fault.last_moment_s
     # On a shared fabric, other cables may carry far more than the job does.
-    own = [timeline.traffic.get(topology.cable_at[topology.job_port(host)]) for host in timeline.trial.job.nodes]
-    least = _LEAST_SHARE * max((float(traffic.rates().max(initial=0)) for traffic in own if traffic), default=0.0)
+    least = _LEAST_SHARE * max((float(own.rates().max(initial=0)) for own in _own(timeline, topology)), default=0.0)
     for start_s, end_s in [(started_s - LOOK_BACK_S, started_s), (started_s, last_s)]:
         busy = {cable for cable, traffic in timeline.traffic.items() if traffic.rate(start_s, end_s) > least}
         paths = job_paths(timeline, topology, end_s)
@@ -49,3 +54,22 @@ def is_exposed(timeline: Timeline, topology: Topology, fault: FaultHistory) -> b
             if path and cables_on([path], topology) <= busy and not both_ways.isdisjoint(fault.cables):
                 return True
     return False
+
+
+def stayed(timeline: Timeline, topology: Topology, drain: FaultHistory) -> Cable | None:
+    """A cable that the job's traffic had not left in the second half of its drain, if there is one."""
+    end_s = min(drain.last_moment_s, timeline.progress.end_s)
+    if (start_s := (drain.phases_s["effective"] + end_s) / 2) > end_s - LOOK_BACK_S / 2:
+        return None
+    busiest = max((traffic.rate(start_s, end_s) for traffic in _own(timeline, topology)), default=0.0)
+    rates = {cable: timeline.traffic[cable].rate(start_s, end_s) for cable in drain.cables if cable in timeline.traffic}
+    return next((cable for cable, rate in rates.items() if not is_quiet(rate, busiest)), None)
+
+
+def _own(timeline: Timeline, topology: Topology) -> list[Traffic]:
+    """On the cables that the job's hosts may use."""
+    job = timeline.trial.job
+    ports = (
+        p for n in job.nodes for p in (topology.rails(n) if "failover" in job.protection else [topology.job_port(n)])
+    )
+    return [timeline.traffic[cable] for port in ports if (cable := topology.cable_at.get(port)) in timeline.traffic]

@@ -4,9 +4,9 @@ from dataclasses import asdict, replace
 
 import numpy as np
 
-from ibtestbed.analysis import progress
+from ibtestbed.analysis import costs, progress
 from ibtestbed.analysis.expectations import check
-from ibtestbed.analysis.exposure import is_exposed
+from ibtestbed.analysis.exposure import is_exposed, stayed
 from ibtestbed.analysis.integrity import integrity
 from ibtestbed.analysis.requests import ranked
 from ibtestbed.analysis.summary import FaultSummary, Latency, Recovery, Summary, TrialSummary
@@ -39,14 +39,16 @@ def summarise(info: RunInfo, timelines: list[Timeline]) -> Summary:
         trials_planned=len(info.plan.trials),
         trials=list(trials.values()),
         expectations=checks,
+        protections=costs.side_by_side(list(trials.values()), info.plan.cost),
+        projection=costs.project(list(trials.values()), info.plan.cost),
     )
 
 
 def _unrepeatable(timelines: list[Timeline], baselines: list[Timeline]) -> list[str]:
-    """The trials whose baselines differ among themselves, though only their time limits do."""
+    """The trials whose baselines differ among themselves, though only their time limits and protections do."""
 
     def recipe(timeline: Timeline) -> object:
-        return replace(timeline.trial.job, timeout_s=0, hang_limit_s=0), timeline.trial.workload_seed
+        return replace(timeline.trial.job, timeout_s=0, hang_limit_s=0, protection={}), timeline.trial.workload_seed
 
     firsts: dict[object, Timeline] = {}
     for baseline in baselines:
@@ -65,7 +67,7 @@ def summarise_trial(timeline: Timeline, baseline: Timeline | None, topology: Top
         _summarise_fault(fault, recovery, is_exposed(timeline, topology, fault), verdicts)
         for fault, recovery in zip(timeline.faults, recoveries, strict=True)
     ]
-    invalid_reason, failure, requests = _invalid_reason(timeline), timeline.failure, timeline.requests
+    invalid_reason, failure, requests = _invalid_reason(timeline, topology), timeline.failure, timeline.requests
     target = trial.job.settings.get("target_accuracy") or _default_target(baseline)
     availability = progress.availability(own, reference) if reference and is_known else None
     return TrialSummary(
@@ -102,6 +104,13 @@ def summarise_trial(timeline: Timeline, baseline: Timeline | None, topology: Top
         stall_s=progress.stall_s(own, reference) if is_known else None,
         steps=len(requests.answers) if requests else int(timeline.steps.numbers.max(initial=0)),
         duration_s=own.end_s,
+        restarts=timeline.restarts,
+        lost_steps=timeline.steps.redone if timeline.restarts else 0,
+        protection=trial.job.protection_name,
+        checkpoint_s=float(np.median(timeline.checkpoints_s)) if timeline.checkpoints_s else None,
+        failovers=timeline.failovers.count,
+        no_path_s=timeline.failovers.without_path(),
+        retransmission_timeouts=timeline.ended.retransmission_timeouts if timeline.ended else None,
         ranks=timeline.steps.rank_times(),
         requests=requests.summary() if requests else None,
         collectives=timeline.steps.collectives(),
@@ -134,7 +143,7 @@ def _latency(timeline: Timeline) -> Latency:
     return Latency(*np.percentile(gaps_s / timeline.steps.strides, [50, 99, 100]).tolist())
 
 
-def _invalid_reason(timeline: Timeline) -> str | None:
+def _invalid_reason(timeline: Timeline, topology: Topology) -> str | None:
     if timeline.ended is None or timeline.ended.ending == "interrupted":
         return "the run was interrupted"
     if timeline.ended.ending == "broken":
@@ -144,6 +153,8 @@ def _invalid_reason(timeline: Timeline) -> str | None:
     for fault in timeline.faults:
         if fault.phases_s.keys() - {"skipped"} and not _is_verified(fault):
             return f"{fault.plan.kind} on {fault.plan.target} was not verified: {fault.detail or 'no read-back'}"
+        if fault.plan.kind == "drain" and _is_verified(fault) and (cable := stayed(timeline, topology, fault)):
+            return f"the drain of {fault.plan.target} was not verified: the job's traffic stayed on {cable}"
     if timeline.faults and not any(map(_is_verified, timeline.faults)):
         return "the job ended before any fault was due; make it longer, or give the fault an earlier `at`"
     return None

@@ -37,13 +37,20 @@ class Steps:
     def __init__(self, job: Job, reports: Sequence[StepFinished], evaluations: Sequence[Evaluated]) -> None:
         self._job = job
         speaker = min((report.rank for report in reports), default=0)
-        by_step: defaultdict[int, list[StepFinished]] = defaultdict(list)
-        for report in reports:
-            if report.rank == speaker or not job.is_own:
-                by_step[report.step].append(report)
-        self._steps = [ranks for _, ranks in sorted(by_step.items()) if job.is_own or len(ranks) == len(job.nodes)]
+        by_step: defaultdict[int, dict[int, StepFinished]] = defaultdict(dict)
+        last: dict[int, int] = {}
+        redone = dict.fromkeys([speaker] if job.is_own else range(len(job.nodes)), 0)
+        for report in (report for report in reports if report.rank in redone):
+            by_step[report.step].setdefault(report.rank, report)  # A step that is done again is not progress.
+            redone[report.rank] += max(0, last.get(report.rank, 0) - report.step + 1)
+            last[report.rank] = report.step
+        self.redone = min(redone.values())
+        self._steps = [list(ranks.values()) for _, ranks in sorted(by_step.items()) if len(ranks) == len(redone)]
         judge = min((each.rank for each in evaluations), default=0)
-        self._evaluations = [each for each in evaluations if each.rank == judge]
+        self._evaluations: list[Evaluated] = []
+        for each in evaluations:
+            if each.rank == judge and each.step >= (self._evaluations or [each])[-1].step:
+                self._evaluations.append(each)
         self.numbers = np.array([ranks[0].step for ranks in self._steps], dtype=float)
         self.finished: Floats = np.maximum.accumulate(
             [max(rank.t for rank in ranks) for ranks in self._steps], dtype=float

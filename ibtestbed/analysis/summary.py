@@ -124,6 +124,11 @@ class TrialSummary(Recovery):
     stall_s: float | None
     restarts: int = 0
     lost_steps: int = 0
+    protection: str = "none"
+    checkpoint_s: float | None = None
+    failovers: int = 0
+    no_path_s: dict[str, float] = field(default_factory=dict)  # By node.
+    retransmission_timeouts: int | None = None
     steps: int
     duration_s: float
     ranks: list[RankTimes]
@@ -136,6 +141,46 @@ class TrialSummary(Recovery):
     @property
     def title(self) -> str:
         return title(self.scenario, self.point)
+
+    @property
+    def finished(self) -> bool:
+        return self.outcome in ("completed", "restarted")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Priced:
+    protection: str
+    node_hours: float
+    energy_kwh: float | None
+    money: float | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProtectionCost(Priced):
+    title: str
+    trials: int
+    finished: int
+    time_to_accuracy_s: float | None
+    lost_steps: float
+    time_lost_s: float | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Projected(Priced):
+    share: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Projection:
+    cluster_nodes: int
+    between_failures_s: float
+    checkpoint_s: float | None
+    best_interval_s: float | None
+    restart_s: float | None
+    failover_s: float | None
+    failover_slowing: float | None
+    given: list[str]  # The campaign's keys that stand in place of what was measured.
+    lost_in_30_days: list[Projected]
 
 
 @dataclass(frozen=True)
@@ -159,6 +204,8 @@ class Summary:
     trials_planned: int
     trials: list[TrialSummary]
     expectations: list[Check]
+    protections: list[ProtectionCost] = field(default_factory=list)
+    projection: Projection | None = None
 
     def by_title(self) -> dict[str, list[TrialSummary]]:
         """Each point of a sweep is apart."""

@@ -1,6 +1,6 @@
 """Boils one trial's records down to series on one time axis."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
@@ -10,6 +10,7 @@ import numpy as np
 
 from ibtestbed.analysis.causes import Failure, find_failure
 from ibtestbed.analysis.detection import fabric_cases
+from ibtestbed.analysis.failovers import Failovers
 from ibtestbed.analysis.progress import Floats, Progress
 from ibtestbed.analysis.requests import Requests
 from ibtestbed.analysis.steps import Steps
@@ -82,6 +83,9 @@ class Timeline:
     traffic: dict[Cable, Traffic]
     routings: list[tuple[float, records.Routing]]
     cases: list[Case]  # On the run's clock.
+    restarts: int
+    checkpoints_s: list[float]
+    failovers: Failovers
 
     @cached_property
     def peak_rate(self) -> float:
@@ -109,7 +113,11 @@ def build_timeline(record: TrialRecord, topology: Topology) -> Timeline:
 
     ended = next(iter(every(records.TrialEnded)), None)
     exits = [each for each in every(records.RankExited) if each.rank in job.vital_ranks]
-    is_all_done = job.is_own or (requests.ended if requests else len(finished)) == job.steps
+    restarts = max(Counter(each.rank for each in every(records.Restarted)).values(), default=0)
+    # A service that restarted never speaks of the requests that fell due meanwhile.
+    is_all_done = job.is_own or (
+        requests.ended == job.steps or restarts > 0 if requests else len(finished) == job.steps
+    )
     completed = is_all_done and [each.code for each in exits] == [0] * len(job.vital_ranks)
     if not completed:
         end = min((each.t for each in exits if each.code != 0), default=max(event.t for event in record.events))
@@ -118,17 +126,19 @@ def build_timeline(record: TrialRecord, topology: Topology) -> Timeline:
     progress = Progress(finished[1:] - origin, work.samples, completed, float(max(end, finished[-1])) - origin)
     plans = {event.fault: event for event in every(records.FaultPlanned)}
     changes = every(records.FaultChanged)
+    has_hung = ended and ended.ending == "hung"
+    failure = find_failure(every(records.Symptom), every(records.RankExited)) if restarts or not completed else None
     return Timeline(
         trial=record.trial,
         attempt=record.attempt,
         ended=ended,
-        outcome="completed" if completed else "hung" if ended and ended.ending == "hung" else "failed",
+        outcome=("restarted" if restarts else "completed") if completed else "hung" if has_hung else "failed",
         progress=progress,
         origin=origin,
         steps=steps,
         requests=requests,
         transport=describe_transport(job, every(records.RankConnected), every(records.RankFlows)),
-        failure=None if completed else find_failure(every(records.Symptom), every(records.RankExited)),
+        failure=failure,
         stacks={each.rank: each.text for each in sorted(every(records.RankStack), key=lambda each: each.rank)},
         weights=[each for _, each in sorted({each.rank: each for each in every(records.Weights)}.items())],
         faults=[
@@ -138,6 +148,9 @@ def build_timeline(record: TrialRecord, topology: Topology) -> Timeline:
         traffic=_traffic(record.samples, topology, origin),
         routings=[(routing.t - origin, routing) for routing in every(records.Routing)],
         cases=[*fabric_cases(record, topology), *slowdowns(sorted(finished.tolist()), origin + progress.end_s)],
+        restarts=restarts,
+        checkpoints_s=[each.checkpoint_s for each in every(records.Checkpointed)],
+        failovers=Failovers(every(records.PathChanged), origin, progress.end_s),
     )
 
 

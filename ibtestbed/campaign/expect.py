@@ -87,6 +87,8 @@ class Expect(Section):
     time_to_accuracy_s: Bound | None = None
     restarts: Bound | None = None
     lost_steps: Bound | None = None
+    failovers: Bound | None = None
+    retransmission_timeouts: Bound | None = None
 
     @model_validator(mode="after")
     def _bounds_parse(self) -> "Expect":

@@ -5,6 +5,7 @@ from typing import TypeVar
 
 from ibtestbed.campaign.model import Campaign, Transport
 from ibtestbed.campaign.plan import Job
+from ibtestbed.campaign.protection import Protection
 from ibtestbed.campaign.workloads import Workload
 from ibtestbed.errors import unknown
 from ibtestbed.fabric.scope import Scope
@@ -15,14 +16,15 @@ _HANG_GRACE_S = 10.0
 _Part = TypeVar("_Part", Workload, Transport)
 
 
-def parts(campaign: Campaign) -> tuple[Workload, Transport]:
+def parts(campaign: Campaign) -> tuple[Workload, Transport, Protection]:
     """Those of a campaign with one scenario at most."""
     own = next(iter(campaign.scenarios), None)
     workload = _over(campaign.workload, own.workload if own else None)
     if own and own.workload and own.workload.folder:
         folder = PurePath(campaign.workload.folder or "", own.workload.folder)
         workload = workload.model_copy(update={"folder": str(folder)})
-    return workload, _over(campaign.transport, own.transport if own else None)
+    protection = own.protection if own and own.protection else campaign.protection
+    return workload, _over(campaign.transport, own.transport if own else None), protection
 
 
 def _over(base: _Part, override: _Part | None) -> _Part:
@@ -33,8 +35,8 @@ def _over(base: _Part, override: _Part | None) -> _Part:
     return override.model_copy(update={key: getattr(base, key) for key in shared - override.model_fields_set})
 
 
-def make_job(workload: Workload, transport: Transport, scope: Scope, home: str) -> Job:
-    """``home`` is the campaign's folder. A mistake's place begins with ``workload`` or ``transport``."""
+def make_job(workload: Workload, transport: Transport, protection: Protection, scope: Scope, home: str) -> Job:
+    """``home`` is the campaign's folder. A mistake's place begins with the part's key."""
     try:
         nodes = _nodes(workload, scope)
         workload.check(len(nodes))
@@ -48,6 +50,10 @@ def make_job(workload: Workload, transport: Transport, scope: Scope, home: str) 
         raise MistakeError("a router talks to its replicas over TCP, so their path is 'ip'", "transport", "path")
     if path == "ip" and (keys := [key for key in ("ib_timeout", "retry_count") if getattr(transport, key) is not None]):
         raise MistakeError(f"{keys[0]!r} belongs to the path 'verbs', and this job's is 'ip'", "transport", keys[0])
+    try:
+        protection.check(scope, nodes, path)
+    except MistakeError as error:
+        raise MistakeError(str(error), "protection", *error.location) from None
     return Job(
         workload=workload.name,
         nodes=nodes,
@@ -61,6 +67,7 @@ def make_job(workload: Workload, transport: Transport, scope: Scope, home: str) 
         has_gpus=has_gpus,
         ib_timeout=transport.ib_timeout,
         retry_count=transport.retry_count,
+        protection=protection.settings(),
     )
 
 

@@ -107,6 +107,7 @@ def _resolved_text(campaign: Campaign, data: Any, axes: sweeps.Axes, home: str |
     )
     if home:
         top["workload"]["folder"] = str(PurePath(home, campaign.workload.folder or ""))
+    top["protection"] = top["protection"] or "none"
     top = sweeps.with_values(top, {place: {"sweep": values} for place, values in axes.items()})
     return yaml.safe_dump(top | {"scenarios": data.get("scenarios") or []}, sort_keys=False, allow_unicode=True)
 

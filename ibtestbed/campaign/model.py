@@ -5,8 +5,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field, PlainValidator, model_validator
 
+from ibtestbed.campaign.costs import Cost
 from ibtestbed.campaign.entries import Entry, read_entry
 from ibtestbed.campaign.expect import Expect
+from ibtestbed.campaign.protection import Protection
 from ibtestbed.campaign.workloads import WORKLOADS, Workload, read_workload
 from ibtestbed.fabric.builtin import DEFAULT
 from ibtestbed.schema import Section
@@ -38,7 +40,7 @@ class Scenario(Section):
     ]
     workload: AnyWorkload | None = None
     transport: Transport | None = None
-    protection: Literal["none"] | None = None
+    protection: Protection | None = None
     expect: Expect | None = None
 
 
@@ -47,7 +49,8 @@ class Campaign(Section):
     topology: Annotated[str, Field(min_length=1, max_length=4096)] = DEFAULT
     workload: AnyWorkload
     transport: Transport = Transport()
-    protection: Literal["none"] = "none"
+    protection: Protection = Protection()
+    cost: Cost | None = None
     repeats: Annotated[int, Field(ge=1, le=1000)] = 1
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 1
     scenarios: Annotated[tuple[Scenario, ...], Field(max_length=200)] = ()

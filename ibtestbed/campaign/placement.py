@@ -129,7 +129,8 @@ class Placement:
                 for other in sorted(others, key=lambda each: each.number):
                     _refuse_clash(aimed, other)
                 also_cut = frozenset(cable for other in others if other.way.cuts for cable in other.cables)
-                ground = replace(self._ground, also_cut=also_cut, pins=own_pins)
+                drained = frozenset(cable for other in others if other.way is ways.DRAIN for cable in other.cables)
+                ground = replace(self._ground, also_cut=also_cut, also_drained=drained, pins=own_pins)
                 self._placed[key] = tuple(self._variant(aimed.fault, ground, ends) for ends in aimed.options)
         return self._placed[key]
 

@@ -31,6 +31,7 @@ class Job:
     has_gpus: bool = False
     ib_timeout: int | None = None
     retry_count: int | None = None
+    protection: dict[str, dict[str, Any]] = field(default_factory=dict, hash=False)  # The settings of each.
 
     @property
     def is_own(self) -> bool:
@@ -40,6 +41,15 @@ class Job:
     @property
     def serves(self) -> bool:
         return self.workload == "infer"
+
+    @property
+    def protection_name(self) -> str:
+        return "+".join(self.protection) or "none"
+
+    @property
+    def has_routed_failover(self) -> bool:
+        """Under verbs, NCCL does it."""
+        return "failover" in self.protection and self.path == "ip"
 
     @property
     def vital_ranks(self) -> set[int]:
@@ -52,10 +62,11 @@ class Job:
 
     @property
     def text(self) -> str:
+        protected = f", with {' and '.join(self.protection)}" if self.protection else ""
         if self.is_own:
-            return shlex.join(self.settings["command"])
+            return shlex.join(self.settings["command"]) + protected
         kinds = [self.settings[key] for key in ("model", "parallelism", "mode") if key in self.settings]
-        return ", ".join([self.workload, *kinds, f"{self.steps} {self.unit}s"])
+        return ", ".join([self.workload, *kinds, f"{self.steps} {self.unit}s"]) + protected
 
 
 @dataclass(frozen=True)
@@ -143,3 +154,4 @@ class Plan:
     topology: Topology
     trials: tuple[Trial, ...]
     expectations: dict[str, tuple[Expectation, ...]]  # By scenario.
+    cost: dict[str, Any] = field(default_factory=dict)  # The user's figures, in watts and seconds.

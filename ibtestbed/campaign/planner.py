@@ -76,7 +76,8 @@ def make_plan(campaign: Campaign, points: Sequence[Point], scope: Scope, home: s
     scenarios = [scenario for point in points for scenario in point.campaign.scenarios]
     expectations = {scenario.name: scenario.expect.expectations() for scenario in scenarios if scenario.expect}
     hit = {cable for trial in trials for fault in trial.faults for cable in fault.cables}
-    return Plan(campaign.name, region(scope.topology, hit), tuple(trials), expectations)
+    cost = {key: value for key, value in campaign.cost or () if value is not None}
+    return Plan(campaign.name, region(scope.topology, hit), tuple(trials), expectations, cost)
 
 
 class _Setting:
@@ -86,9 +87,9 @@ class _Setting:
         self.point = point
         self._where: Location = () if point.number is None else ("scenarios", point.number)
         scenario = next(iter(point.campaign.scenarios), None)
-        workload, transport = parts(point.campaign)
+        workload, transport, protection = parts(point.campaign)
         try:
-            self.job = make_job(workload, transport, scope, home)
+            self.job = make_job(workload, transport, protection, scope, home)
         except MistakeError as error:
             own = getattr(scenario, str(error.location[0]), None)
             is_own = own is not None and set(error.location[1:2]) <= own.model_fields_set
@@ -101,7 +102,8 @@ class _Setting:
                 if fault.kind == "silent_corruption" and not workload.takes_flips:
                     message = "silent_corruption acts inside a built-in workload, and cannot reach your own program"
                     raise MistakeError(message, "faults", number, "kind")
-            self._placement = Placement(entries, Ground(scope, self.job.nodes, self.job.path))
+            ground = Ground(scope, self.job.nodes, self.job.path, has_failover=self.job.has_routed_failover)
+            self._placement = Placement(entries, ground)
             self.machinery = self._placement.machinery
             is_random = any(entry[0].mean_interval for entry in entries)
             self._fixed = None if is_random else self._placement.faults(0)

@@ -41,11 +41,13 @@ class Point:
         }
 
     def _value(self, place: Location) -> Any:
-        if isinstance(self.typed[place], dict):
+        if isinstance(self.typed[place], dict) or place[-1] == "protection":
             return _words(self.typed[place])
         owner = self.campaign.scenarios[0] if place[0] == "scenarios" else self.campaign
         section, *number, key = _within(place)
         part = getattr(owner, str(section))
+        if section == "protection":
+            return getattr(getattr(part, str(number[0])), str(key))
         values = dict(part[number[0]][0]) | part[number[0]][0].parameters() if number else dict(part)
         value = values.get(str(key))
         return list(value) if isinstance(value, tuple) else value
@@ -65,16 +67,23 @@ def _items(data: Any, key: str) -> list[Any]:
     return data[key] if isinstance(data, dict) and isinstance(data.get(key), list) else []
 
 
+def _entries(data: Any) -> list[tuple[str, Any]]:
+    return list(data.items()) if isinstance(data, dict) else []
+
+
 def _sections(owner: Any, where: Location) -> Iterator[tuple[Location, Any]]:
     if isinstance(owner, dict):
         yield from (((*where, key), owner.get(key)) for key in _JOB)
+        if protection := owner.get("protection"):
+            yield where, {"protection": protection}
+            yield from (((*where, "protection", key), own) for key, own in _entries(protection) if key != "sweep")
         yield from (((*where, "faults", number), fault) for number, fault in enumerate(_items(owner, "faults")))
 
 
 def _axes(owner: Any, where: Location) -> Axes:
     axes = {}
     for place, section in _sections(owner, where):
-        for key, value in section.items() if isinstance(section, dict) else ():
+        for key, value in _entries(section):
             if isinstance(value, dict) and "sweep" in value:
                 values = value["sweep"]
                 if len(value) > 1 or not isinstance(values, list) or not values or None in values:
@@ -93,7 +102,9 @@ def find_axes(data: Any) -> dict[int | None, Axes]:
     for number, scenario in enumerate(_items(data, "scenarios")):
         where: Location = ("scenarios", number)
         given = {(*place[2:], key) for place, own in _sections(scenario, where) if isinstance(own, dict) for key in own}
-        found[number] = {place: shared[place] for place in shared if place not in given} | _axes(scenario, where)
+        # A scenario's protection replaces the campaign's whole.
+        kept = {place: shared[place] for place in shared if place not in given and place[:1] not in given}
+        found[number] = kept | _axes(scenario, where)
         own_points = math.prod(map(len, found[number].values()))
         points, entries = points + own_points, entries + own_points * len(_items(scenario, "faults"))
         if points > MAX_POINTS or entries > _MAX_ENTRIES:

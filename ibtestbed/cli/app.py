@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from ibtestbed import __version__
-from ibtestbed.cli import campaigns, doctor, fabric, lab, monitoring, provisioning
+from ibtestbed.cli import campaigns, doctor, draining, fabric, lab, monitoring, provisioning
 from ibtestbed.cli.output import errors, out
 from ibtestbed.errors import IbtestbedError, LabError
 
@@ -28,6 +28,8 @@ for command in (
     doctor.doctor,
     monitoring.monitor,
     monitoring.dashboards,
+    draining.drain,
+    draining.undrain,
 ):
     app.command()(command)
 app.add_typer(lab.app, name="lab")

@@ -14,6 +14,7 @@ _HARMS = {
     "service": "It stops a subnet manager, which the whole fabric depends on.",
     "partitions": "It has the subnet manager rewrite its partitions, and sweep the whole fabric.",
     "perftest": "Its traffic can slow anyone who shares a switch with it.",
+    "drain": "Draining a trunk has the subnet manager route everyone's traffic around it.",
     "playbook": "What your playbook's commands do is not known here; --dry-run shows them.",
 }
 

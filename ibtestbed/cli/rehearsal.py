@@ -11,7 +11,7 @@ from ibtestbed.engine.arming import armed_name
 from ibtestbed.fabric.topology import Topology
 
 # As measured on the twin.
-_START_S, _TRIAL_S, _STEP_S = 15.0, 2.0, 0.028
+_START_S, _TRIAL_S, _STEP_S, _TORCHRUN_S = 15.0, 2.0, 0.028, 15.0
 
 
 def show(trials: Sequence[Trial], commands: Mapping[str, list[Step]], topology: Topology) -> None:
@@ -49,13 +49,18 @@ def _estimate_s(trial: Trial, topology: Topology) -> float:
     if trial.job.serves:
         return float(trial.job.settings["duration"])
     own = {topology.cable_at.get(topology.job_port(host)) for host in trial.job.nodes}
-    end_s, stalled_until = (trial.job.steps or 0) * _STEP_S, 0.0
+    restarts = "checkpoint" in trial.job.protection
+    end_s, stalled_until = (trial.job.steps or 0) * _STEP_S + _TORCHRUN_S * restarts, 0.0
+    if "failover" in trial.job.protection:
+        return end_s
     for fault in sorted(trial.faults, key=lambda fault: (fault.at_step - 1) * _STEP_S + fault.at_s):
         start_s = (fault.at_step - 1) * _STEP_S + fault.at_s
         stalls = fault.cuts or fault.kind in ("blackhole", "pkey_revoke", "node_pause")
         if start_s < end_s and stalls and fault.kind != "link_degrade" and own & fault.cables:
             if not fault.flap_s and fault.duration_s > trial.job.timeout_s:
-                return start_s + trial.job.timeout_s
+                if not restarts:
+                    return start_s + trial.job.timeout_s
+                end_s += _TORCHRUN_S
             end_s += max(0.0, start_s + fault.duration_s - max(start_s, stalled_until))
             stalled_until = max(stalled_until, start_s + fault.duration_s)
     return end_s

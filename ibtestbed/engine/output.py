@@ -11,19 +11,33 @@ from pydantic import ValidationError
 
 from ibtestbed.analysis.causes import cause_of
 from ibtestbed.campaign.plan import Job
-from ibtestbed.store.records import Calibrated, Evaluated, RankConnected, RequestEnded, StepFinished, Symptom, Weights
+from ibtestbed.engine import restarts
+from ibtestbed.store.records import (
+    Calibrated,
+    Checkpointed,
+    Evaluated,
+    RankConnected,
+    RequestEnded,
+    Restarted,
+    StepFinished,
+    Symptom,
+    Weights,
+)
 
-Report = RankConnected | StepFinished | Evaluated | Calibrated | RequestEnded | Weights | Symptom
+Report = (
+    RankConnected | StepFinished | Evaluated | Checkpointed | Restarted | Calibrated | RequestEnded | Weights | Symptom
+)
 # By the key that a line of each has.
 _REPORTS: dict[str, type[Report]] = {
     "step": StepFinished,
     "accuracy": Evaluated,
     "weights_sha256": Weights,
     "backend": RankConnected,
+    "checkpoint_s": Checkpointed,
     "capacity_per_s": Calibrated,
     "request": RequestEnded,
 }
-_OWN_KEYS = {"step", "samples", "loss", "accuracy", "weights_sha256"}
+_OWN_KEYS = {"step", "samples", "loss", "accuracy", "weights_sha256", "checkpoint_s"}
 _COLOURS = re.compile(r"\x1b\[[\d;]*[A-Za-z]")
 _NCCL_NETWORK = re.compile(r"NCCL INFO (?:Using network (\S+)|NET/\w+ : Using \[0\]\S+/(RoCE))")
 _LARGEST_COUNT = 2**53
@@ -45,6 +59,8 @@ class Output:
         is_logged = self._job.is_own or not reports
         if network := _NCCL_NETWORK.search(line):
             reports.append(RankConnected(t=t, rank=self._rank, backend="nccl", network=network[1] or network[2]))
+        if restarts.SIGN in line:
+            reports.append(Restarted(t=t, rank=self._rank))
         is_nan = any(isinstance(each, StepFinished) and not math.isfinite(each.loss or 0) for each in reports)
         cause = "nan" if is_nan else cause_of(line) if is_logged else None
         if cause and cause not in self._causes:
@@ -75,8 +91,11 @@ class OwnOutput(Output):
         self._printed: int | None = None
         self._stride = 1
         self._unclaimed: dict[str, Any] = {}  # From lines of their own, for the next step.
+        self._numbered: dict[int, int] = {}  # The step that each printed number last stood for.
+        self._has_restarted = False
 
     def _values(self, line: str) -> dict[str, Any]:
+        self._has_restarted |= restarts.SIGN in line
         values = self._matched(_COLOURS.sub("", line)) if self._patterns else super()._values(line)
         values = {key: value for key, value in values.items() if key in _OWN_KEYS and value is not None}
         numbers = {key: _number(value) for key, value in values.items() if key != "weights_sha256"}
@@ -87,12 +106,19 @@ class OwnOutput(Output):
             values["step"] = (self._printed or 0) + 1
         self._unclaimed |= {key: values.pop(key) for key in ("samples", "loss") if key in values}
         printed = values.pop("step", None)
-        if printed is None or not abs(printed) < _LARGEST_COUNT or int(printed) == self._printed:
+        if (
+            printed is None
+            or not abs(printed) < _LARGEST_COUNT
+            or (int(printed) == self._printed and not self._has_restarted)
+        ):
             return values
         # A number that falls is the next epoch's.
         if self._printed is not None and printed > self._printed:
             self._stride = int(printed) - self._printed
         step = max(1, int(printed)) if self._printed is None else self._step + self._stride
+        if self._has_restarted and int(printed) <= (self._printed or 0):
+            step = self._numbered.get(int(printed), max(1, self._step - (self._printed or 0) + int(printed)))
+        self._numbered[int(printed)], self._has_restarted = step, False
         self._printed, own, self._unclaimed = int(printed), self._unclaimed, {}
         if not 0 <= own.get("samples", -1) < _LARGEST_COUNT:
             own["samples"] = self._job.settings["samples_per_step"]

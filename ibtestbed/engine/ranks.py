@@ -1,11 +1,12 @@
 """A trial's job as it runs: what its ranks report, and whether it has ended, failed or hung."""
 
+import secrets
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
 from ibtestbed.campaign.plan import Trial
-from ibtestbed.engine import workload
+from ibtestbed.engine import failover, workload
 from ibtestbed.engine.clock import now
 from ibtestbed.engine.nodes import Fleet, Message
 from ibtestbed.engine.output import output_of
@@ -18,6 +19,7 @@ from ibtestbed.store.records import (
     RankFlows,
     RankStack,
     RequestEnded,
+    Restarted,
     StepFinished,
     Symptom,
 )
@@ -85,9 +87,10 @@ class Ranks:
 
     def launch(self) -> None:
         self._record(JobLaunched(t=now()))
+        token = secrets.token_hex(8)
         for rank, name in enumerate(self._job.nodes):
             self.running.add(rank)
-            self._fleet.nodes[name].order("launch", **workload.launch_order(self._lab, self._trial, rank))
+            self._fleet.nodes[name].order("launch", **workload.launch_order(self._lab, self._trial, rank, token))
 
     def freeze(self) -> None:
         self.unfrozen = set(self.running)
@@ -111,7 +114,11 @@ class Ranks:
             self.unfrozen.discard(rank)
         elif body["event"] == "flows":
             outlets = (each for each in self._lab.scope.outlets.values() if each.host == message.host)
-            fabric = {self._lab.hosts[message.host].interface, *(outlet.interface for outlet in outlets)}
+            fabric = {
+                self._lab.hosts[message.host].interface,
+                failover.INTERFACE,
+                *(each.interface for each in outlets),
+            }
             flows = tuple(Flow(**flow, on_fabric=flow["interface"] in fabric) for flow in body["flows"])
             self._record(RankFlows(t=message.t, rank=rank, flows=flows))
         elif self._stacks is not None:
@@ -141,7 +148,10 @@ class Ranks:
         for report in reports:
             if isinstance(report, Symptom) and report.cause == "error":
                 self._errors[rank] = report.text
-            if not (self._is_over and isinstance(report, Symptom)):
+            if isinstance(report, Restarted) and not self.has_failed:
+                outage_s = max((fault.duration_s for fault in self._trial.faults), default=0)
+                self.give_up_at = t + outage_s + _START_LIMIT_S * self._lab.slowness
+            if not (self._is_over and isinstance(report, Symptom | Restarted)):
                 self._record(report)
         progress = next((each for each in reports if isinstance(each, StepFinished | RequestEnded)), None)
         if progress and not self.has_failed:

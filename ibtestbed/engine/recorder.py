@@ -92,7 +92,9 @@ class Recorder:
         self._record(Swept(t=sweep.t, sweep=number, masters={str(port): guid for port, guid in sweep.masters.items()}))
 
     def _read_routing(self) -> None:
-        found = {host: self._collector.lid(self._topology.job_port(host)) for host in self._topology.operators}
+        own = {self._topology.job_port(host): host for host in self._topology.operators}
+        others = (port for host in self._topology.compute for port in self._topology.rails(host)[:4])
+        found = {own.get(port, str(port)): self._collector.lid(port) for port in (*own, *others)}
         # What cannot be reached just now is taken to be as it was last seen.
         lids = self._routing[0] | {host: lid for host, lid in found.items() if lid}
         if (routing := (lids, self._routing[1] | self._collector.tables(set(lids.values())))) != self._routing:

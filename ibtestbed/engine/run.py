@@ -15,7 +15,7 @@ from typing import Protocol
 from ibtestbed import __version__, paths
 from ibtestbed.analysis.detection import fabric_cases
 from ibtestbed.campaign.plan import Plan, Trial
-from ibtestbed.engine import arming, deployment
+from ibtestbed.engine import arming, deployment, failover
 from ibtestbed.engine.ansible import Ansible
 from ibtestbed.engine.clock import now
 from ibtestbed.engine.nodes import Fleet
@@ -114,6 +114,7 @@ class Run:
         self._ansible = Ansible(lab.inventory, folder.logs / "ansible.log")
         self._hosts = hosts_used(info.plan, lab)
         self._points = PortPoints(info.plan.topology)
+        self._failover = failover.Failover(lab, folder.logs / "failover.log")
         self._healthy: set[Cable] | None = None
         self._master: int | None = None
 
@@ -131,6 +132,8 @@ class Run:
 
             fleet = new_fleet()  # The agents import torch while the faults are being armed.
             self._watcher.begin("arming")
+            if any(trial.job.has_routed_failover for trial in trials):
+                failover.install(self._ansible, self._lab)
             arming.arm(self._ansible, self._lab, trials, playbooks)
             broken = 0
             for trial in trials:
@@ -139,7 +142,9 @@ class Run:
                     self._await_boot(booting)
                 if broken or booting or not fleet.is_whole():
                     fleet = new_fleet()
-                problem = self._run_trial(trial, fleet, self._prepare(trial, fleet), writer)
+                reader = self._prepare(trial, fleet)
+                with self._failover.running(trial.job, fleet):
+                    problem = self._run_trial(trial, fleet, reader, writer)
                 broken = broken + 1 if problem else 0
                 if broken == _MOST_BROKEN:
                     raise LabError(f"The testbed failed in {broken} trials in a row: {problem}.")
@@ -209,7 +214,7 @@ class Run:
                 if influx and line:
                     influx.add(line)
 
-            run = TrialRun(trial, self._lab, fleet, reader, self._habit(trial), record, writer.log)
+            run = TrialRun(trial, self._lab, fleet, self._failover, reader, self._habit(trial), record, writer.log)
             try:
                 ended = run.run()
             finally:

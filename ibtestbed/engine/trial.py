@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from ibtestbed.campaign.plan import Trial
 from ibtestbed.engine.clock import now
+from ibtestbed.engine.failover import Failover
 from ibtestbed.engine.nodes import Fleet, Node
 from ibtestbed.engine.ranks import Habit, Ranks
 from ibtestbed.engine.reader import Reader
@@ -29,12 +30,21 @@ def _cpu_stall(node: Node) -> tuple[float, float] | None:
     return None
 
 
+def _timeouts(node: Node) -> int | None:
+    """How often TCP's retransmission timer has run out on the host."""
+    with contextlib.suppress(LabError, ValueError):
+        names, values = (line.split() for line in node.run("grep", "^TcpExt", "/proc/net/netstat").output.splitlines())
+        return int(values[names.index("TCPTimeouts")])
+    return None
+
+
 class TrialRun:
     def __init__(
         self,
         trial: Trial,
         lab: Lab,
         fleet: Fleet,
+        failover: Failover,
         reader: Reader | None,
         habit: Habit | None,
         record: Callable[[Event | PortSample], None],
@@ -43,6 +53,7 @@ class TrialRun:
         self._trial = trial
         self._lab = lab
         self._fleet = fleet
+        self._failover = failover
         self._record = record
         self._recorder = Recorder(reader, record, lab.slowness) if reader else None
         unguarded_until = lab.ends_at and lab.ends_at - lab.link_up_s
@@ -59,13 +70,15 @@ class TrialRun:
         reason = ""
         first = self._fleet.nodes[min(self._trial.job.nodes, key=self._trial.unpowered.__contains__)]
         before = _cpu_stall(first)
-        self._record(TrialStarted(t=now(), clocks={name: node.clock for name, node in self._fleet.nodes.items()}))
+        began, timeouts = now(), self._count_timeouts()
+        self._record(TrialStarted(t=began, clocks={name: node.clock for name, node in self._fleet.nodes.items()}))
         try:
             with self._recorder.running() if self._recorder else contextlib.nullcontext():
                 try:
                     ending = self._follow_job()
                 finally:
                     self._clean_up()
+            self._failover.record_moves(self._trial.job, self._fleet, began, self._record)
         except LabError as error:
             if isinstance(error.__context__, KeyboardInterrupt):
                 raise error.__context__ from None  # A clean-up that fails must not cancel the interrupt.
@@ -73,9 +86,15 @@ class TrialRun:
         finally:
             after = _cpu_stall(first)
             pressure = (after[1] - before[1]) / (after[0] - before[0]) if before and after else None
-            ended = TrialEnded(t=now(), ending=ending, reason=reason, cpu_pressure=pressure)
+            rises = [count - timeouts[name] for name, count in self._count_timeouts().items() if name in timeouts]
+            figures = {"cpu_pressure": pressure, "retransmission_timeouts": sum(rises) if rises else None}
+            ended = TrialEnded.model_validate({"t": now(), "ending": ending, "reason": reason, **figures})
             self._record(ended)
         return ended
+
+    def _count_timeouts(self) -> dict[str, int]:
+        nodes = (self._fleet.nodes[name] for name in self._trial.job.nodes if name in self._fleet.nodes)
+        return {node.host.name: count for node in nodes if (count := _timeouts(node)) is not None}
 
     def _follow_job(self) -> Ending:
         self._schedule.start_machinery()

@@ -6,14 +6,20 @@ from pathlib import Path
 from typing import Any
 
 from ibtestbed.campaign.plan import Job, Trial
+from ibtestbed.campaign.protection import NCCL_RECOVERY
+from ibtestbed.engine import failover
+from ibtestbed.engine.restarts import under_torchrun
 from ibtestbed.errors import InputError
 from ibtestbed.labs.lab import Lab
 
 _NOT_OPTIONS = {"target_accuracy"}
 
 
-def launch_order(lab: Lab, trial: Trial, rank: int) -> dict[str, object]:
+def launch_order(lab: Lab, trial: Trial, rank: int, token: str) -> dict[str, object]:
+    """``token`` is the launch's own, and hard to guess."""
     job = trial.job
+    checkpoint = job.protection.get("checkpoint")
+    scratch = checkpoint and f"{checkpoint['folder'].rstrip('/')}/ibtestbed-checkpoints-{token}"
     first = lab.hosts[job.nodes[0]]
     # Ranks meet on the management network, and then talk over the fabric.
     env: dict[str, object] = {"RANK": rank, "LOCAL_RANK": 0, "WORLD_SIZE": len(job.nodes)}
@@ -29,11 +35,17 @@ def launch_order(lab: Lab, trial: Trial, rank: int) -> dict[str, object]:
         env |= {} if job.has_gpus else {"CUDA_VISIBLE_DEVICES": ""}
         env |= {"HF_HUB_OFFLINE": 1} if lab.is_local else {}
         settings = job.settings | {"seed": trial.workload_seed, "timeout": job.timeout_s}
+        settings |= {"checkpoints": scratch, "checkpoint_interval": checkpoint["interval"]} if checkpoint else {}
         argv = [word for key, value in settings.items() if key not in _NOT_OPTIONS for word in _option(key, value)]
+    module = None if job.is_own else job.workload
+    if checkpoint:
+        module, argv, more = under_torchrun(lab, trial, rank, argv, str(scratch))
+        env = more | env | {"IBTESTBED_CHECKPOINTS": scratch, "IBTESTBED_CHECKPOINT_INTERVAL_S": checkpoint["interval"]}
     return {
         "trial": trial.id,
         "rank": rank,
-        "module": None if job.is_own else job.workload,
+        "module": module,
+        "scratch": scratch,
         "argv": argv,
         "folder": job.folder,
         "env": {name: str(value) for name, value in env.items()},
@@ -50,15 +62,21 @@ def _option(key: str, value: Any) -> list[str]:
 
 def _transport(lab: Lab, job: Job, name: str) -> dict[str, object]:
     """To NCCL, a name is a prefix unless it follows ``=``. At the level INFO it says which network it chose."""
-    host, port = lab.hosts[name], lab.topology.job_port(name)
+    host = lab.hosts[name]
+    interface = failover.INTERFACE if job.has_routed_failover else host.interface
     env: dict[str, object] = {
-        "GLOO_SOCKET_IFNAME": host.interface,
+        "GLOO_SOCKET_IFNAME": interface,
         "NCCL_DEBUG": "INFO",
         "NCCL_DEBUG_SUBSYS": "INIT,NET",
     }
     if job.path == "ip":
-        return env | {"NCCL_NET": "Socket", "NCCL_SOCKET_IFNAME": f"={host.interface}"}
-    env["NCCL_IB_HCA"] = f"={lab.topology.by_name[port.node].device}:{port.number}"
+        return env | {"NCCL_NET": "Socket", "NCCL_SOCKET_IFNAME": f"={interface}"}
+    ports = lab.scope.usable_ports(name, "failover" in job.protection) or [lab.topology.job_port(name)]
+    devices = ",".join(f"{lab.topology.by_name[port.node].device}:{port.number}" for port in ports)
+    env["NCCL_IB_HCA"] = f"={devices}"
+    if "failover" in job.protection:  # NCCL fails over only between ports that it has fused into one device.
+        env |= {"NCCL_NET_FORCE_MERGE": devices, "NCCL_IB_RESILIENCY_PORT_FAILOVER": 1}
+        env |= {"NCCL_IB_RESILIENCY_PORT_RECOVERY": 1} if lab.scope.equipment[name].nccl >= NCCL_RECOVERY else {}
     optional = {
         "NCCL_SOCKET_IFNAME": f"={host.management_interface}" if host.management_interface else None,
         "NCCL_IB_TIMEOUT": job.ib_timeout,

@@ -31,6 +31,7 @@ class Manager:
     partitions: str  # The file, if it is one of ours.
     port: Port
     is_master: bool
+    weights: str = ""  # Its file of hop weights, if it has one of ours.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,6 +42,8 @@ class Equipment:
     address: str = ""  # On the management network.
     manager: Manager | None = None
     power: tuple[str, ...] = ()  # Takes `off`, `on` or `status`, on another host.
+    failover: tuple[str, ...] = ()  # The command of the role ibtestbed_failover, if the host has it or can be lent it.
+    nccl: tuple[int, ...] = ()  # Its release.
 
 
 @dataclass(frozen=True)
@@ -64,6 +67,11 @@ class Scope:
     def rename(self, target: str) -> str:
         """Replace the alias that a node's or a target's name starts with."""
         return re.sub(r"^[^:/]+", lambda head: self.aliases.get(head[0], head[0]), target)
+
+    def usable_ports(self, host: str, fails_over: bool) -> list[Port]:
+        """By a job, its own first."""
+        ports = dict.fromkeys([self.topology.job_port(host), *self.topology.rails(host)])
+        return [port for port in ports if port in self.topology.cable_at or not self.topology.cables][: 1 + fails_over]
 
     def own_end(self, cable: Cable, rather: Port) -> Port | None:
         """The end that is on one of the lab's hosts."""

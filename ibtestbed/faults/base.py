@@ -41,6 +41,8 @@ class Ground:
     also_cut: frozenset[Cable] = frozenset()
     pins: Mapping[Cable, Site] = field(default_factory=dict)  # Where a cable that faults share must be acted on.
     absent: frozenset[str] = frozenset()  # Hosts that lose their power in the trial.
+    has_failover: bool = False
+    also_drained: frozenset[Cable] = frozenset()
 
     @property
     def topology(self) -> Topology:

@@ -3,6 +3,7 @@
 from ibtestbed.faults import links, nodes, packets, subnet
 from ibtestbed.faults.base import Fault
 from ibtestbed.faults.congestion import Congestion
+from ibtestbed.faults.drain import Drain
 from ibtestbed.faults.partition import Partition
 
 KINDS: dict[str, type[Fault]] = {
@@ -24,4 +25,5 @@ KINDS: dict[str, type[Fault]] = {
     "node_down": nodes.NodeDown,
     "node_pause": nodes.NodePause,
     "hca_reset": links.HcaReset,
+    "drain": Drain,
 }

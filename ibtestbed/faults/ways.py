@@ -154,4 +154,13 @@ FLIPS = Way(
     disturbs_cables=False,
     must_have=("rank",),
 )
+DRAIN = Way(
+    name="drain",
+    labs=_ALL,
+    does="the hosts' [failover](protection.md) avoids a host's cable, and OpenSM gives a trunk a high hop weight",
+    tested="for real, on the twin",
+    needs_root=True,
+    disturbs_cables=False,
+    takes=("path",),
+)
 PLAYBOOK = Way(name="playbook", labs=_ALL, does="your own commands", tested="")

@@ -33,7 +33,7 @@ class Matrix:
 def matrix(summary: Summary) -> Matrix:
     trials = [trial for trial in summary.trials if trial.valid]
     kinds: dict[str, list[FaultSummary]] = {}
-    for fault in (fault for trial in trials for fault in trial.faults if fault.verified):
+    for fault in (fault for trial in trials for fault in trial.faults if fault.verified and fault.kind != "drain"):
         kinds.setdefault(fault.kind, []).append(fault)
     rows = {
         kind: [

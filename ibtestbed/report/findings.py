@@ -45,13 +45,13 @@ def findings(summary: Summary, timelines: dict[str, Timeline], topology: Topolog
     for title, trials in summary.by_title().items():
         valid = [trial for trial in trials if trial.valid]
         job = timelines[trials[0].id].trial.job
-        sentences = [*_outcomes(valid, job), *_requests(valid)]
+        sentences = [*_outcomes(valid, job), *_requests(valid), *_protection(valid)]
         if trials[0].scenario == BASELINE:
             sentences += _baseline(valid, job)
         elif valid:
             chosen = {cable for trial in valid for f in trial.faults if f.target == BUSIEST for cable in f.cables}
             sentences[:0] = [f"The busiest cable was {' or '.join(sorted(chosen))}."] if chosen else []
-            sentences += _rerouting([timelines[trial.id] for trial in valid], topology)
+            sentences += [] if job.has_routed_failover else _rerouting([timelines[t.id] for t in valid], topology)
             sentences += _cost(summary, valid, timelines[valid[0].id])
         faults = timelines[trials[0].id].trial.faults
         setup = "; ".join(fault.text for fault in faults[:3]) + (
@@ -94,10 +94,11 @@ def _outcomes(trials: list[TrialSummary], job: Job) -> Iterator[str]:
     for outcome, cause in dict.fromkeys((trial.outcome, trial.cause) for trial in trials):
         ended = [trial for trial in trials if (trial.outcome, trial.cause) == (outcome, cause)]
         steps = median(values(ended, "steps"))
-        after = f" after {steps:.0f} {job.unit}s" if steps and outcome != "completed" else ""
+        after = f" after {steps:.0f} {job.unit}s" if steps and not ended[0].finished else ""
         ranks = " or ".join(map(str, sorted(set(values(ended, "cause_rank")))))
         why = f": {_CAUSES[cause].format(ranks)}" if cause else ""
-        yield f"The job {outcome}{after}{_some(len(ended), len(trials))}{why}."
+        verb = "completed, but only by restarting" if outcome == "restarted" else outcome
+        yield f"The job {verb}{after}{_some(len(ended), len(trials))}{why}."
     if trials and not values(trials, "stall_s"):
         yield f"It reported no steps, and ran for {show_seconds(median(values(trials, 'duration_s')))}."
 
@@ -107,6 +108,24 @@ def _requests(trials: list[TrialSummary]) -> Iterator[str]:
         fates = ("due", "late", "lost", "wrong")
         due, late, lost, wrong = (sum(getattr(each, fate) for each in served) for fate in fates)
         yield f"Of {due:,} requests, {late:,} were answered late, {wrong:,} wrongly, and {lost:,} not at all."
+
+
+def _protection(trials: list[TrialSummary]) -> Iterator[str]:
+    if moved := [trial for trial in trials if trial.failovers]:
+        times = _times(median(values(moved, "failovers")))
+        yield f"Failover moved its traffic to another path {times}{_some(len(moved), len(trials))}."
+    for node in sorted({node for trial in trials for node in trial.no_path_s}):
+        spans = [trial.no_path_s[node] for trial in trials if node in trial.no_path_s]
+        span = f"{show_seconds(median(spans))}{_some(len(spans), len(trials))}"
+        yield f"Failover could not help {node}, which was left with no path for {span}."
+    if again := [trial for trial in trials if trial.restarts]:
+        times, steps = _times(median(values(again, "restarts"))), median(values(again, "lost_steps"))
+        redone = f", and it did {steps:.0f} steps over again" if steps else ""
+        yield f"torchrun restarted it {times}{redone}{_some(len(again), len(trials))}."
+
+
+def _times(count: float) -> str:
+    return "once" if count == 1 else f"{count:g} times"
 
 
 def _baseline(trials: list[TrialSummary], job: Job) -> Iterator[str]:

@@ -13,4 +13,5 @@ def template(name: str) -> jinja2.Template:
         trim_blocks=True,
     )
     environment.filters |= {"seconds": units.show_seconds, "share": units.show_share, "rate": units.show_rate}
+    environment.filters["figure"] = units.show_figure
     return environment.get_template(name)

@@ -15,7 +15,9 @@ from ibtestbed.store.records import (
     Evaluated,
     Event,
     FaultChanged,
+    PathChanged,
     RequestEnded,
+    Restarted,
     RunInfo,
     StepFinished,
     TrialEnded,
@@ -43,6 +45,13 @@ def to_line(info: RunInfo, trial: Trial, record: Event) -> str | None:
             tags["kind"] = "trial"
             phase = "started" if isinstance(record, TrialStarted) else "ended"
             fields = {"target": trial.scenario, "phase": phase, "text": f"{trial.id} {phase}"}
+        case PathChanged():
+            tags["kind"] = "failover"
+            text = f"{record.node} to {record.peer}: {' to '.join(record.path or ['no path'])}"
+            fields = {"target": record.node, "phase": record.reason, "text": text}
+        case Restarted(rank=0):
+            tags["kind"] = "restart"
+            fields = {"target": trial.scenario, "phase": "started", "text": f"{trial.id} restarts"}
         case _:
             return None
     return _line("event", tags, fields, _nanoseconds(record.t))

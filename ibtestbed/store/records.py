@@ -73,7 +73,7 @@ class Routing(Timed):
     """Written at a trial's start and whenever it changes."""
 
     event: Literal["routing"] = "routing"
-    lids: dict[str, int]  # Of the port that each host's jobs use.
+    lids: dict[str, int]  # By host, of the port that its jobs use; and by port, of those that it may fail over to.
     tables: dict[str, dict[int, int]]  # switch -> LID -> port
 
 
@@ -138,6 +138,31 @@ class Evaluated(Timed):
     step: int
     accuracy: Annotated[float, Field(ge=0, le=1)]
     held_out_loss: float | None = None
+
+
+class Checkpointed(Timed):
+    event: Literal["checkpointed"] = "checkpointed"
+    rank: int
+    step: int
+    checkpoint_s: float
+
+
+class Restarted(Timed):
+    """The rank's torchrun is about to start it again."""
+
+    event: Literal["restarted"] = "restarted"
+    rank: int
+
+
+class PathChanged(Timed):
+    """A node's failover sends to a peer by another path, or has none. It is seen up to 0.1 s late."""
+
+    event: Literal["path_changed"] = "path_changed"
+    node: str
+    peer: str
+    path: tuple[str, str] | None = None  # The addresses of its own port, and of the peer's.
+    ports: tuple[Port, Port] | None = None
+    reason: Literal["failure", "drain", "return"]
 
 
 class Calibrated(Timed):
@@ -210,6 +235,7 @@ class TrialEnded(Timed):
     ending: Ending
     reason: str = ""
     cpu_pressure: float | None = None
+    retransmission_timeouts: int | None = None  # Of TCP, on the job's hosts.
 
 
 Event = Annotated[
@@ -221,6 +247,9 @@ Event = Annotated[
     | RankFlows
     | StepFinished
     | Evaluated
+    | Checkpointed
+    | Restarted
+    | PathChanged
     | Calibrated
     | RequestEnded
     | Weights

@@ -7,7 +7,19 @@ from ibtestbed.fabric.scope import DEFAULT_PKEY, Equipment, Manager, Outlet
 from ibtestbed.fabric.topology import Port, Topology
 from ibtestbed.labs.cluster.survey import Survey
 
-_CAPABILITIES = ("ibportstate", "retrain", "netem", "perftest", "service", "partitions", "signal", "flips", "playbook")
+_CAPABILITIES = (
+    "ibportstate",
+    "retrain",
+    "netem",
+    "perftest",
+    "service",
+    "partitions",
+    "signal",
+    "flips",
+    "drain",
+    "playbook",
+)
+_OPENSM, _FAILOVER = "/etc/ibtestbed/opensm", "/var/lib/ibtestbed-failover/failover.py"  # Where the roles put them.
 _GUEST_LINK_BPS = 50e6  # Its links have no rate of their own, so a share of one means what it does on the twin.
 
 
@@ -45,10 +57,18 @@ def equipment(topology: Topology, survey: Survey, masters: Collection[Port]) -> 
     ports = {local.guid: port for port, local in zip(topology.rails(survey.name), survey.ports, strict=True)}
     # Debian's own unit also runs OpenSM in the foreground, where a signal can reach it.
     managers = [
-        Manager(unit, f"/etc/ibtestbed/opensm/{guid}/partitions.conf" if ours else "", port, port in masters)
+        Manager(
+            unit,
+            ours and f"{_OPENSM}/{guid}/partitions.conf",
+            port,
+            port in masters,
+            ours and f"{_OPENSM}/{guid}/hop-weights.conf",
+        )
         for unit, ours, guid in re.findall(r"((ibtestbed-)?opensm@(0x[0-9a-f]+)\.service)", survey.sections["units"])
         if (port := ports.get(int(guid, 16))) and survey.name in topology.subnet_managers
     ]
+    nccl = re.search(r"NCCL (\d+)\.(\d+)\.(\d+)", survey.sections["job_python"])
+    fails_over = "ibtestbed-failover.service" in survey.sections["units"]
     return Equipment(
         is_root=survey.is_root,
         has_gpu=survey.sections["gpus"].startswith("GPU ")
@@ -57,4 +77,6 @@ def equipment(topology: Topology, survey: Survey, masters: Collection[Port]) -> 
         address=survey.address,
         manager=next(iter(managers), None),
         power=survey.member.settings.power_command if survey.member.login.is_ssh else (),
+        failover=(survey.sections["python"], "-IS", _FAILOVER) if fails_over else (),
+        nccl=tuple(map(int, nccl.groups())) if nccl else (),
     )

@@ -15,7 +15,7 @@ from ibtestbed.errors import InputError, unknown
 from ibtestbed.units import Seconds
 
 PREFIX = "ibtestbed_"
-ROLES = ("rdma", "opensm", "ipoib", "clock", "python", "influxdb", "grafana", "monitor")
+ROLES = ("rdma", "opensm", "ipoib", "failover", "clock", "python", "influxdb", "grafana", "monitor")
 
 
 def _words(value: Any) -> Any:

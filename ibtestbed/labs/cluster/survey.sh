@@ -20,7 +20,7 @@ section lingering && [ -e "/var/lib/systemd/linger/$(id -un)" ] && echo yes
 section umad && [ -w /dev/infiniband/umad0 ] && echo writable
 section mads && [ -e /dev/infiniband/umad0 ] && ldconfig -p | grep -m1 libibumad.so.3
 section programs && for tool in tc ib_write_bw mlxreg mstreg mlxlink mstlink; do command -v $tool >/dev/null && echo $tool; done
-section units && systemctl list-units --plain --no-legend --state=running '*opensm@*'
+section units && systemctl list-units --plain --no-legend --state=running '*opensm@*' ibtestbed-failover.service
 section gpus && nvidia-smi -L
 section pci
 for function in /sys/bus/pci/devices/*; do
@@ -46,10 +46,13 @@ section listening && cat /proc/net/tcp /proc/net/tcp6 | awk '$4 == "0A" { sub(".
 
 section job_python
 for python; do
-    "$python" -c 'import importlib.util, os, sys
+    "$python" -c 'import importlib.metadata, importlib.util, os, sys
 assert importlib.util.find_spec("sklearn")
 torch = {}
 exec(open(os.path.dirname(importlib.util.find_spec("torch").origin) + "/version.py").read(), torch)
-print(sys.executable, torch["__version__"] + (torch["cuda"] and " with CUDA " + torch["cuda"] or ""), sep="\n")' && break
+cuda = torch["cuda"] or ""
+nccl = importlib.metadata.distributions(name="nvidia-nccl-cu" + cuda.split(".")[0])
+build = cuda and " with CUDA " + cuda + "".join(" and NCCL " + each.version for each in nccl)
+print(sys.executable, torch["__version__"] + build, sep="\n")' && break
 done
 section end

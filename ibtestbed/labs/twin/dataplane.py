@@ -125,7 +125,9 @@ class DataPlane:
                     f"neigh replace {layout.address(topology, topology.host_of[other], rails[other])} "
                     f"lladdr {layout.mac(lid)} dev {name} nud permanent"
                     for other, lid in lids.items()
-                    if rails[other] == rails[own] and other != own
+                    # A host that fails over reaches either of a peer's first two ports from either of its own.
+                    if topology.host_of[other] != host
+                    and (rails[other] == rails[own] or max(rails[other], rails[own]) < 3)
                 ]
             batch("ip", lines, host)
         self._lids = lids

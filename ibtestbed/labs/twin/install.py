@@ -10,7 +10,7 @@ from ibtestbed.errors import LabError
 from ibtestbed.labs.twin import requirements
 from ibtestbed.paths import find_program
 
-_SERVERS = {"influxdb": "influxd"}
+_SERVERS = {"influxdb": "influxd", "bird2": "bird"}
 _FOR_TESTS = {
     "chromium": "chromium",
     "victoria-metrics": "victoria-metrics",

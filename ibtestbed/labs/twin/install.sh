@@ -15,6 +15,7 @@ new_services=
 for package in "$@"; do
     case $package in
     opensm | influxdb | victoria-metrics) is_installed "$package" || new_services="$new_services $package" ;;
+    bird2) is_installed "$package" || new_services="$new_services bird" ;;
     openssh-server) is_installed "$package" || new_services="$new_services ssh" ;;
     esac
 done

@@ -18,6 +18,7 @@ NODE_FOLDERS = Path("/run/ibtestbed")
 # Slow enough that the wire, and not the machine's load, sets a job's pace.
 RATE_SCALE = 4000
 MTU = 4092
+FAILOVER_NETWORK = 255  # Of the addresses that outlive a port.
 PKEY = 0x0010  # Of the partition that IPoIB is in.
 
 
@@ -48,6 +49,14 @@ def relay_port(topology: Topology, port: Port) -> str:
 
 def partitions_file(manager: str) -> Path:
     return RUN / "opensm" / manager / "partitions.conf"
+
+
+def weights_file(manager: str) -> Path:
+    return partitions_file(manager).with_name("hop-weights.conf")
+
+
+def failover_folder(host: str) -> Path:
+    return RUN / "failover" / host
 
 
 def address(topology: Topology, host: str, network: int) -> str:

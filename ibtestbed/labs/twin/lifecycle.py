@@ -20,7 +20,7 @@ from ibtestbed.labs.lab import Host, Lab, node_variables
 from ibtestbed.labs.shell import Shell
 from ibtestbed.labs.twin import blueprint, layout, requirements
 
-_CAPABILITIES = "ibportstate retrain wire flood twin_manager partitions twin_adapter signal flips playbook"
+_CAPABILITIES = "ibportstate retrain wire flood twin_manager partitions twin_adapter signal flips drain playbook"
 
 
 @dataclass(frozen=True)
@@ -43,12 +43,19 @@ def scope(topology: Topology) -> Scope:
         for host in topology.operators
         for rail, port in enumerate(topology.rails(host), 1)
     }
-    equipment = dict.fromkeys(topology.operators, Equipment()) | {
-        name: Equipment(manager=Manager("", str(layout.partitions_file(name)), topology.job_port(name), not place))
-        for place, name in enumerate(topology.subnet_managers)
-    }
+    equipment = dict.fromkeys(topology.operators, Equipment())
+    for name in _with_two_ports(topology):
+        equipment[name] = Equipment(failover=(str(layout.PYTHON), "-IS", f"{layout.failover_folder(name)}/failover.py"))
+    for place, name in enumerate(topology.subnet_managers):
+        partitions, weights = str(layout.partitions_file(name)), str(layout.weights_file(name))
+        manager = Manager("", partitions, topology.job_port(name), not place, weights)
+        equipment[name] = replace(equipment[name], manager=manager)
     slowed = replace(topology, slowdown=layout.RATE_SCALE)
     return Scope(_CAPABILITIES.split(), slowed, outlets=outlets, equipment=equipment, speeds=SPEEDS[3:6])
+
+
+def _with_two_ports(topology: Topology) -> list[str]:
+    return [host for host in topology.compute if len(topology.rails(host)) > 1]
 
 
 def find(hosts: Sequence[str] | None = None) -> Lab | None:
@@ -101,6 +108,7 @@ def describe(topology: Topology, pid: int | None, versions: Mapping[str, str]) -
         lease_s=3.0,
         link_up_s=10.0,
         is_local=True,
+        lends_failover=True,
     )
 
 
@@ -115,6 +123,12 @@ def _inventory(topology: Topology, hosts: Iterable[Host]) -> Inventory:
         }
         for host in hosts
     }
+    for name in _with_two_ports(topology):
+        variables[name] |= {
+            "ibtestbed_failover_address": layout.address(topology, name, layout.FAILOVER_NETWORK),
+            "ibtestbed_failover_ports": [layout.address(topology, name, rail) for rail in (1, 2)],
+            "ibtestbed_failover_twin_folder": str(layout.failover_folder(name)),
+        }
     groups = {"compute": topology.compute, "subnet_managers": topology.subnet_managers}
     members: dict[str, Any] = {group: {name: {} for name in names} for group, names in groups.items()}
     return Inventory(groups=members, connection_plugin=plugin).acting_on(variables)

@@ -24,6 +24,7 @@ polling_retry_number 2
 force_link_width 0
 force_link_speed 0
 force_link_speed_ext 0
+hop_weights_file {weights}
 force_log_flush TRUE
 accum_log_file FALSE
 log_max_size 16
@@ -133,7 +134,8 @@ class SubnetManagers:
     def _start(self, name: str) -> None:
         partitions = layout.partitions_file(name)
         folder = partitions.parent
-        (folder / "opensm.conf").write_text(_CONFIG.format(priority=15 - self._names.index(name)))
+        (weights := layout.weights_file(name)).touch()
+        (folder / "opensm.conf").write_text(_CONFIG.format(priority=15 - self._names.index(name), weights=weights))
         own = {"LD_PRELOAD": self._preload, "OSM_CACHE_DIR": str(folder), "OSM_TMP_DIR": str(folder)}
         own["SIM_HOST"] = simulated_name(self._topology.by_name[self._topology.job_port(name).node])
         argv = ["opensm", "-F", "opensm.conf", "-P", str(partitions), "-f", str(self._logs / f"opensm-{name}.log")]

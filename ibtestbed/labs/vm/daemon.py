@@ -2,6 +2,7 @@
 
 The guests' InfiniBand tools reach ibsim over the management network. Their data crosses a bridge that
 learns as Ethernet does, on taps that are up while ibsim's link is. So a fault outlasts a guest's reboot.
+Each guest has a second tap, to fail over to, that ibsim knows nothing of.
 """
 
 import argparse
@@ -38,7 +39,7 @@ class Machines:
         links = ["link set lo up", "link add mgmt up type bridge", "link add fabric up type bridge"]
         links.append(f"address add {SIMULATOR_ADDRESS}/24 dev mgmt")
         for cable, tap in _TAPS.items():
-            for name, bridge in [(cable.b.node, "mgmt"), (tap, "fabric")]:
+            for name, bridge in [(cable.b.node, "mgmt"), (tap, "fabric"), (f"{tap}b", "fabric")]:
                 links += [f"tuntap add {name} mode tap", f"link set {name} master {bridge} up"]
         batch("ip", links)
         self._up = set(TOPOLOGY.cables)
@@ -51,7 +52,7 @@ class Machines:
         for cable, tap in _TAPS.items():
             guest = cable.b.node
             with (logs / f"{guest}.log").open("wb") as console:
-                argv = qemu.guest_command(guest, [guest, tap], kvm)
+                argv = qemu.guest_command(guest, [guest, tap, f"{tap}b"], kvm)
                 self._guests[guest] = subprocess.Popen(argv, cwd=image, stdin=subprocess.DEVNULL, stdout=console)
 
     def await_boot(self) -> None:

@@ -19,7 +19,7 @@ _INSTALLED = """linux-image-amd64 systemd-sysv udev dbus libpam-systemd kmod ipr
 apt-utils libumad2sim0"""
 # What the roles install. They are on the disk, but not installed: a guest starts bare.
 _OFFERED = """rdma-core ibverbs-providers ibverbs-utils rdmacm-utils infiniband-diags perftest iputils-ping opensm
-chrony python3-venv influxdb"""
+bird2 chrony python3-venv influxdb"""
 _LIBRARIES = ("torch", "scikit-learn")
 
 

@@ -1,8 +1,8 @@
 ---
-# The vm lab's stand-in for an IPoIB interface is Ethernet.
+# The vm lab's stand-ins for IPoIB interfaces are Ethernet.
 ibtestbed_ipoib_present: >-
   {{ ibtestbed_ipoib_links.stdout | from_json | selectattr('link_type', 'defined') | selectattr('link_type', '==', 'infiniband')
-  | map(attribute='ifname') | reject('contains', '.') | sort + (['ib0'] if ibtestbed_lab | default('') == 'vm' else []) }}
+  | map(attribute='ifname') | reject('contains', '.') | sort + (['ib0', 'ib1'] if ibtestbed_lab | default('') == 'vm' else []) }}
 
 # Each is the arguments of one call of the script, for `interface` and then for its children.
 ibtestbed_ipoib_calls: >-

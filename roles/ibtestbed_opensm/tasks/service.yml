@@ -25,6 +25,13 @@
     state: directory
     mode: "0755"
 
+- name: Make the file in which a drain gives a trunk its weight
+  ansible.builtin.copy:
+    content: ""
+    dest: "{{ ibtestbed_opensm_folder }}/hop-weights.conf"
+    force: false
+    mode: "0644"
+
 - name: Write the configuration
   ansible.builtin.template:
     src: "{{ item | basename }}.j2"

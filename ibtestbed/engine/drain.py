@@ -1,0 +1,124 @@
+"""Drains cables of a running lab, and proves it from the counters."""
+
+import json
+import time
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+from ibtestbed.engine.clock import now
+from ibtestbed.engine.monitor import Lookout
+from ibtestbed.errors import InputError, LabError
+from ibtestbed.fabric import drains, targets
+from ibtestbed.fabric.counters import increase
+from ibtestbed.fabric.sweep import Sweep
+from ibtestbed.fabric.topology import Cable
+from ibtestbed.labs.cluster.survey import side_by_side
+from ibtestbed.labs.lab import Lab
+
+_WINDOW_S, _LIMIT_S = 1.0, 15.0
+
+
+@dataclass(frozen=True)
+class Drained:
+    before: float  # Bytes a second, on the busiest of the cables.
+    after: float
+    elsewhere: float  # On the hosts' busiest cable, afterwards.
+
+
+class Drains:
+    def __init__(self, lab: Lab) -> None:
+        self._lab = lab
+        self._scope = scope = lab.scope
+        able = [host for host, own in scope.equipment.items() if own.failover]
+        answers = side_by_side(lambda host: self._run(host, [*scope.equipment[host].failover, "status"]), able)
+        self._running = {host: status for host, text in zip(able, answers, strict=True) if (status := json.loads(text))}
+        self._installed = able
+
+    def cables(self, target: str) -> list[Cable]:
+        topology = self._scope.topology
+        try:
+            if target == targets.BUSIEST:
+                raise ValueError("name a switch or a cable")
+            cables = [topology.cable_at[end] for end in targets.candidates(topology, self._scope.rename(target))[0]]
+        except ValueError as error:
+            raise InputError(f"{error}.".replace("?.", "?")) from None
+        if barred := [cable for cable in cables if not any(map(self._scope.may_change, cable))]:
+            raise InputError(f"{target!r} takes in {barred[0]}, which ibtestbed_allow does not list.")
+        return cables
+
+    def drained(self) -> set[Cable]:
+        addresses = {each for status in self._running.values() for own in status["drains"].values() for each in own}
+        managers = {host: own.manager for host, own in self._scope.equipment.items() if own.manager}
+        weights = (self._run(host, ["cat", each.weights]) for host, each in managers.items() if each.weights)
+        return drains.drained(self._scope, addresses, "".join(weights))
+
+    def drain(self, target: str, lookout: Lookout) -> Drained:
+        """If the traffic does not leave, the drain is undone."""
+        cables, topology = self.cables(target), self._scope.topology
+        sweep = lookout.sweep()
+        down = {topology.cable_at[p] for p, own in sweep.ports.items() if not own.is_up and p in topology.cable_at}
+        ports = {host: self._scope.usable_ports(host, host in self._running) for host in topology.compute}
+        gone = (down | self.drained()) - set(cables)
+        try:
+            drains.require_a_path(topology, cables, gone, ports)
+            self._require_live_paths(cables, gone)
+            orders = drains.orders(self._scope, drains.name_of("manual", cables), cables, list(self._running))
+        except ValueError as error:
+            raise InputError(f"{target} is not drained: {error}. Nothing was touched.") from None
+        before, _, sweep = self._rates(lookout, sweep, cables)
+        try:
+            side_by_side(lambda order: self._run(order.host, order.inject), orders)
+            deadline = now() + _LIMIT_S * self._lab.slowness
+            while now() < deadline:
+                after, elsewhere, sweep = self._rates(lookout, sweep, cables)
+                if drains.is_quiet(after, elsewhere):
+                    return Drained(before, after, elsewhere)
+            raise LabError(
+                f"{target} still carries {after / 1e6:.1f} MB/s, so the drain is undone. Only traffic to the failover "
+                "addresses can leave a host's cable, and only the routing engine minhop heeds a trunk's weight."
+            )
+        except BaseException:
+            side_by_side(lambda order: self._run(order.host, order.revert), orders)
+            raise
+
+    def undrain(self, target: str) -> None:
+        cables = self.cables(target)
+        try:
+            orders = drains.orders(self._scope, drains.name_of("manual", cables), cables, self._installed)
+        except ValueError as error:
+            raise InputError(f"{target} cannot have been drained: {error}.") from None
+        side_by_side(lambda order: self._run(order.host, order.revert), orders)
+
+    def _require_live_paths(self, cables: Collection[Cable], gone: Collection[Cable]) -> None:
+        """BFD knows of paths that are dead though their links are up."""
+        ends = {end for cable in (*cables, *gone) for end in cable}
+        avoided = {outlet.address for port, outlet in self._scope.outlets.items() if port in ends}
+        for host, status in self._running.items():
+            for peer, own in status["peers"].items():
+                if own["path"] and not any(map(avoided.isdisjoint, own["sound"])):
+                    raise ValueError(f"it is the last path between {host} and {peer}; the others are dead or held down")
+
+    def _rates(self, lookout: Lookout, first: Sweep, cables: Collection[Cable]) -> tuple[float, float, Sweep]:
+        """On the busiest of the cables, and on the hosts' busiest."""
+        time.sleep(_WINDOW_S)
+        topology, last = self._scope.topology, lookout.sweep()
+        rates: dict[Cable, float] = {}
+        for port in first.ports.keys() & last.ports.keys() & topology.cable_at.keys():
+            early, late = first.ports[port], last.ports[port]
+            if "port_xmit_data" in early.counters and "port_xmit_data" in late.counters:
+                gain = sum(
+                    increase(early.counters[way], late.counters[way]) for way in ("port_xmit_data", "port_rcv_data")
+                )
+                rates[topology.cable_at[port]] = gain / (late.t - early.t)
+        if unread := [c for c in cables if c not in rates and any(e in last.ports and last.ports[e].is_up for e in c)]:
+            raise LabError(f"The counters of {unread[0]} cannot be read, so a drain cannot be confirmed.")
+        own = (topology.cable_at.get(port) for host in topology.compute for port in topology.rails(host))
+        return max(rates.get(c, 0.0) for c in cables), max(rates.get(c, 0.0) for c in own if c), last
+
+    def _run(self, host: str, argv: Sequence[str]) -> str:
+        answer = self._lab.hosts[host].shell.run(argv)
+        if answer.code and argv[-1] == "status" and self._lab.lends_failover:
+            return "null"  # No run has installed it yet.
+        if answer.code:
+            raise LabError(f"{host}: {answer.complaint}")
+        return answer.text

@@ -1,0 +1,6 @@
+---
+ibtestbed_failover_hold_down_s: 10
+ibtestbed_failover_interval_ms: 20
+ibtestbed_failover_misses: 3
+ibtestbed_failover_rto_min_ms: 20
+ibtestbed_failover_roce_address: ""

@@ -1,0 +1,65 @@
+"""Switches are taken out of service under a training job, by a campaign and by hand."""
+
+import re
+
+import pytest
+
+from tests.bench import eventually, fault
+
+pytestmark = pytest.mark.slow
+
+FAILOVER = {"failover": {"interval": "60ms", "hold_down": "1s"}}
+
+
+def maintenance(switch):
+    return [fault("drain", switch, "500ms", "7s"), fault("switch_down", switch, "2500ms", "2s")]
+
+
+def test_a_drained_switch_is_switched_off_and_on_with_no_retransmission_timeout(bench):
+    scenarios = {
+        "leaf": {"protection": FAILOVER, "faults": maintenance("leaf1")},
+        "undrained": {"protection": FAILOVER, "faults": maintenance("leaf1")[1:]},
+        "spine": maintenance("spine2"),
+    }
+    bench.call("lab", "up", "--sweep-on-change")
+    bench.finish(bench.start_run(scenarios, steps=330))
+    trials = bench.trials()
+    for name in ("leaf", "spine"):
+        trial = trials[name]
+        assert (trial["valid"], trial["outcome"], trial["integrity"]) == (True, "completed", "identical")
+        assert (trial["retransmission_timeouts"], trial["failovers"]) == (0, 0)
+        assert [(each["verified"], each["exposed"]) for each in trial["faults"]] == [(True, True), (True, False)]
+    assert trials["undrained"]["retransmission_timeouts"] > 0
+    assert bench.call("drain") == "Nothing is drained.\n"
+
+
+def test_drain_confirms_from_the_counters_and_keeps_a_hosts_last_path(bench):
+    def rates(said):
+        return list(map(float, re.findall(r"([\d.]+) MB/s", said)))
+
+    assert "No lab is up" in bench.call("drain", "leaf1", code=2)
+    bench.call("lab", "up", "--sweep-on-change")
+    assert "last path of node1, which has no failover" in bench.call("drain", "leaf1", code=2)
+    assert "did you mean 'leaf1'" in bench.call("drain", "leaf01", code=2)
+    run = bench.start_run({}, steps=100_000, protection=FAILOVER)
+    bench.await_event(1, step=20)
+
+    before, after, elsewhere = rates(bench.call("drain", "leaf1"))
+    assert min(before, elsewhere) > 10 * after
+    assert "last path of node1" in bench.call("drain", "leaf2", code=2)
+    assert "last path of node3" in bench.call("drain", "node3:1", code=2)
+    assert len(bench.call("drain").splitlines()) == 4
+    assert "still drained" in bench.call("undrain", "node1:1", code=1)
+    assert "back in service" in bench.call("undrain", "leaf1")
+    eventually(lambda: "dev ib0" in bench.on("node1", "ip", "route", "get", "10.255.0.3"))
+
+    bench.call("drain", "spine2")
+    assert "last path" in bench.call("drain", "spine1", code=2)
+    assert "spine2" not in bench.on(
+        "sm1", "sh", "-c", "ibtracert 6 8; ibtracert 6 10; ibtracert 12 6; ibtracert 12 7; ibtracert 13 7"
+    )
+    bench.call("undrain", "spine2")
+    assert bench.call("drain") == "Nothing is drained.\n"
+    run.terminate()
+    bench.finish(run, code=130)
+    assert bench.lines(1)[-1]["retransmission_timeouts"] == 0

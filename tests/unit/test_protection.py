@@ -1,0 +1,184 @@
+"""Protections as a campaign says them, and what the analysis makes of restarts, failovers and costs."""
+
+import math
+import random
+from dataclasses import replace
+
+import pytest
+
+from ibtestbed.analysis import costs
+from ibtestbed.analysis.measures import summarise
+from ibtestbed.analysis.timeline import build_timeline
+from ibtestbed.campaign.load import load
+from ibtestbed.engine.output import output_of
+from ibtestbed.engine.workload import launch_order
+from ibtestbed.errors import InputError
+from ibtestbed.fabric.builtin import DEFAULT, TOPOLOGIES
+from ibtestbed.labs.twin.lifecycle import describe, scope
+from ibtestbed.store import records
+from tests import madeup
+from tests.madeup import ORIGIN
+
+CUT = "{kind: link_down, target: node1, at: 1s, duration: 1s}"
+BOTH = {"checkpoint": {"interval": 10.0, "max_restarts": 10, "folder": "/var/tmp"}, "failover": {}}
+
+
+def loaded(top="", faults=CUT, own="", find_scope=scope, workload="{steps: 101}"):
+    text = f"name: t\nworkload: {workload}\n{top}\nscenarios: [{{name: s, {own} faults: [{faults}]}}]"
+    return load(text.encode(), "t.yml", find_scope)
+
+
+def with_nccl(release):
+    def find_scope(topology):
+        own = scope(topology)
+        equipment = {host: replace(each, has_gpu=True, nccl=release) for host, each in own.equipment.items()}
+        return replace(own, equipment=equipment)
+
+    return find_scope
+
+
+@pytest.mark.parametrize(
+    "typed",
+    [
+        "[checkpoint, failover]",
+        "failover+checkpoint",
+        "checkpoint, failover",
+        "{checkpoint: {interval: 10 s}, failover: }",
+        "[failover, {checkpoint: {max_restarts: 10}}]",
+    ],
+)
+def test_each_way_to_combine_protections_means_the_same_and_can_be_run_again(typed):
+    first = loaded(f"protection: {typed}")
+    assert [trial.job.protection for trial in first.plan.trials] == [BOTH, BOTH]
+    assert load(first.resolved_text.encode(), "again.yml", scope).plan == first.plan
+
+
+def test_each_protection_has_a_baseline_of_its_own_and_a_scenario_replaces_the_campaigns():
+    swept = loaded("protection: {sweep: [none, checkpoint, failover]}")
+    names = [(trial.scenario, trial.job.protection_name, trial.params["protection"]) for trial in swept.plan.trials]
+    assert names == [(s, name, name) for name in ("none", "checkpoint", "failover") for s in ("baseline", "s")]
+    assert load(swept.resolved_text.encode(), "again.yml", scope).plan == swept.plan
+    intervals = loaded("protection: {checkpoint: {interval: {sweep: [5s, 1min]}}}").plan.trials
+    assert [trial.params for trial in intervals[1::2]] == [{"interval": 5.0}, {"interval": 60.0}]
+    for top in ("failover", "{sweep: [checkpoint, failover]}", "{checkpoint: {interval: {sweep: [5s, 6s]}}}"):
+        assert [t.job.protection for t in loaded(f"protection: {top}", own="protection: none,").plan.trials] == [{}, {}]
+
+
+def drain(target, at="1s"):
+    return f"{{kind: drain, target: '{target}', at: {at}, duration: 2s}}"
+
+
+@pytest.mark.parametrize(
+    ("top", "faults", "said"),
+    [
+        ("protection: failovr", CUT, "did you mean 'failover'"),
+        ("protection: [none, failover]", CUT, "cannot be combined"),
+        ("protection: {checkpoint: {interval: 5}}", CUT, "did you mean '5s'"),
+        ("protection: {interval: 5s}", CUT, "unknown key 'interval'"),
+        ("protection: failover\ntopology: back-to-back", CUT, "needs a second port"),
+        ("cost: {node_power: 700}", CUT, "needs W or kW"),
+        ("cost: {cluster_nodes: 1000}", CUT, "also needs 'failures_per_node_year'"),
+        ("", drain("leaf1"), "last path of node1, which has no failover"),
+        ("protection: failover", drain("node2"), "last path of node2"),
+        ("protection: failover", f"{drain('leaf1')}, {drain('leaf2', '2s')}", "last path of node1"),
+        ("protection: failover", f"{drain('node1:1')}, {CUT.replace('node1', 'node1:2')}", "last path of node1"),
+        ("", f"{drain('leaf1:5')}, {drain('leaf1:6')}", "last path between node1 and node3"),
+    ],
+)
+def test_what_cannot_protect_or_would_take_a_last_path_is_refused(top, faults, said):
+    with pytest.raises(InputError, match=said):
+        loaded(top, faults)
+
+
+def test_leaves_are_drained_one_after_the_other():
+    faults = loaded("protection: failover", f"{drain('leaf1')}, {drain('leaf2', '4s')}").plan.trials[1].faults
+    assert [[site.host for site in fault.sites] for fault in faults] == [["node1", "node2", "node3", "node4"]] * 2
+
+
+def test_under_verbs_nccl_fails_over_if_its_release_can():
+    for release, said in [((2, 28, 9), "from 2.29.7; node1 has 2.28.9"), ((), "none that could be found")]:
+        with pytest.raises(InputError, match=f"bound to its port.*{said}"):
+            loaded("protection: failover", find_scope=with_nccl(release))
+    for release, recovery in [((2, 29, 7), None), ((2, 30, 3), "1")]:
+        lab = replace(describe(TOPOLOGIES[DEFAULT], None, {}), scope=with_nccl(release)(TOPOLOGIES[DEFAULT]))
+        trial = loaded("protection: failover", find_scope=with_nccl(release)).plan.trials[1]
+        env = launch_order(lab, trial, 0, "token")["env"]
+        assert (env["NCCL_IB_HCA"], env["NCCL_NET_FORCE_MERGE"]) == ("=ibsim0:1,ibsim0:2", "ibsim0:1,ibsim0:2")
+        assert (env["NCCL_IB_RESILIENCY_PORT_FAILOVER"], env.get("NCCL_IB_RESILIENCY_PORT_RECOVERY")) == ("1", recovery)
+
+
+def summary(plan, *made):
+    return summarise(madeup.info(plan), [build_timeline(each, plan.topology) for each in made])
+
+
+def restarted(trial):
+    """Steps of 0.1 s. It dies after step 51, and 20 s later does steps 41 to 51 again."""
+    made = madeup.record(trial, [0.1] * 50 + [21.2] + [0.1] * 49, [madeup.cut(5.0, 10.0)])
+    again = [records.Restarted(t=ORIGIN + 10, rank=rank) for rank in range(4)]
+    again += [
+        records.StepFinished(t=ORIGIN + 21 + step / 10, rank=rank, step=step, samples=25)
+        for step in range(41, 52)
+        for rank in range(4)
+    ]
+    again.append(records.Checkpointed(t=ORIGIN + 3.9, rank=0, step=40, checkpoint_s=2.0))
+    return replace(made, events=sorted([*made.events, *again], key=lambda event: event.t))
+
+
+def test_steps_that_are_done_again_count_once_and_are_priced():
+    figures = "{node_power: 500W, node_hour_price: 9, cluster_nodes: 1000, failures_per_node_year: 0.36525}"
+    plan = loaded(f"protection: checkpoint\ncost: {figures}").plan
+    found = summary(plan, madeup.record(plan.trials[0], [0.1] * 100), restarted(plan.trials[1]))
+    trial, row = found.trials[1], found.protections[1]
+    assert (trial.outcome, trial.integrity, trial.restarts, trial.lost_steps) == ("restarted", "identical", 1, 11)
+    assert (trial.stall_s, trial.throughput_per_s) == pytest.approx((21.2, 10_000 / 31.1))
+    assert trial.availability == pytest.approx((9.9 + 0.3) / 31.1)
+    hours = 4 * 31.1 / 3600
+    assert (row.time_lost_s, row.node_hours, row.energy_kwh, row.money) == pytest.approx(
+        (21.1, hours, hours / 2, 9 * hours)
+    )
+    ahead = found.projection
+    assert (ahead.between_failures_s, ahead.restart_s) == pytest.approx((86_400, 20.1))
+    assert ahead.best_interval_s == pytest.approx(math.sqrt(2 * 2 * 86_400), rel=0.01)
+    [lost] = ahead.lost_in_30_days
+    assert lost.node_hours == pytest.approx(720_000 * (math.sqrt(2 * 2 / 86_400) + 20.1 / 86_400), rel=0.01)
+
+
+def test_the_projection_agrees_with_a_simulated_cluster_and_its_interval_is_the_best():
+    draws, between_s, save_s, restart_s = random.Random(1), 1000, 30, 200
+    best_s = costs.best_interval_s(save_s, between_s)
+    spans = [draws.expovariate(1 / between_s) for _ in range(200_000)]
+    useful_s = sum(max(0, span - restart_s) // (best_s + save_s) * best_s for span in spans)
+    losses = [costs.checkpoint_loss(share * best_s, save_s, restart_s, between_s) for share in (1, 0.98, 1.02)]
+    assert losses[0] == pytest.approx(1 - useful_s / sum(spans), rel=0.01)
+    assert losses[0] == min(losses)
+
+
+def test_one_failure_is_one_failover_and_a_host_with_no_path_is_named():
+    def moves(at_s, path, reason="failure"):
+        pairs = [pair for peer in ("node2", "node3", "node4") for pair in [("node1", peer), (peer, "node1")]]
+        own = {"path": path, "reason": reason}
+        return [records.PathChanged(t=ORIGIN + at_s + n / 100, node=a, peer=b, **own) for n, (a, b) in enumerate(pairs)]
+
+    plan = loaded("protection: failover").plan
+    made = madeup.record(plan.trials[1], [0.1] * 100, [madeup.cut()])
+    changes = [*moves(1, ("b", "a")), *moves(2, ("a", "a"), "return"), *moves(3, ("b", "a")), *moves(4, None)]
+    changes += [*moves(6.5, ("a", "a"), "return"), *moves(11, None)]
+    trial = summary(plan, replace(made, events=[*made.events, *changes])).trials[0]
+    assert (trial.failovers, trial.no_path_s) == (2, {"node1": pytest.approx(2.5)})
+
+
+def test_a_drain_that_the_traffic_ignored_is_invalid():
+    plan = loaded("protection: failover", "{kind: drain, target: leaf1, at: 2s, duration: 3s}").plan
+    made = madeup.record(plan.trials[1], [0.1] * 100, [madeup.cut()])
+    reasons = [
+        summary(plan, madeup.with_traffic(made, [busy])).trials[0].invalid_reason for busy in ("leaf2:1", "leaf1:2")
+    ]
+    assert reasons == [None, "the drain of leaf1 was not verified: the job's traffic stayed on leaf1:2 - node2:1"]
+
+
+def test_after_a_restart_a_falling_step_is_one_done_again_and_not_the_next_epochs():
+    job = loaded(workload="{name: command, command: x, metrics: {step: 'step (\\d+)'}}").plan.trials[0].job
+    lines = [*(f"step {n}" for n in (1, 2, 3, 1, 2)), "will restart worker group", *(f"step {n}" for n in (1, 2, 3))]
+    output = output_of(job, 0)
+    reports = [report for line in lines for report in output.read(line, 0)[0]]
+    assert [getattr(report, "step", "restart") for report in reports] == [1, 2, 3, 4, 5, "restart", 4, 5, 6]

@@ -1,0 +1,68 @@
+"""The failover role as `provision` installs it, under real RC queue pairs on Soft-RoCE."""
+
+import json
+from contextlib import closing
+
+import pytest
+
+from ibtestbed.cli.where import LabKind, Where
+from tests.bench import eventually
+from tests.rig import Rig, lasting
+
+pytestmark = pytest.mark.vm
+
+# An emulated guest cannot keep to 20 ms.
+HOSTS = {
+    f"node{n}": {
+        "ibtestbed_ipoib_interfaces": [{"name": f"ib{i}", "address": f"10.{i + 1}.0.{n}/24"} for i in (0, 1)],
+        "ibtestbed_failover_address": f"10.99.0.{n}",
+        "ibtestbed_failover_roce_address": f"10.98.0.{n}/24",
+        "ibtestbed_failover_interval_ms": 500,
+    }
+    for n in (1, 2)
+}
+# Each gives up after 7 tries of 1.07 s.
+WRITE = "ib_write_bw --gid-index=1 --CPU-freq --size=1024 --tx-depth=1 --qp-timeout=18 --retry_count=6 --run_infinitely"
+PAIRS = {"rxe0": 18600, "rxe_failover": 18601}
+
+
+def test_a_queue_pair_survives_its_ports_failure_with_protection_and_dies_without(guests, monkeypatch):
+    guests.write("failover.yml", {"compute": {"hosts": HOSTS}})
+    provision = ["provision", "-i", "failover.yml", "--role", "ipoib,failover"]
+    assert "Start failover" in guests.ours(*provision)
+    assert "Nothing changed" in guests.ours(*provision)
+
+    monkeypatch.setenv("IBTESTBED_HOME", guests.env["IBTESTBED_HOME"])
+    lab = Where([str(guests.folder / "extra.yml")], LabKind.VM).cluster().lab()
+    with closing(Rig(lab, {"cut": lasting("link_down", "node2")}, guests.folder / "failover.log")) as rig:
+
+        def sent(device):
+            return int(rig.sh("node1", f"cat /sys/class/infiniband/{device}/ports/1/hw_counters/rcvd_pkts"))
+
+        def goes_on(device):
+            count = sent(device)
+            eventually(lambda: sent(device) > count + 200, 120)
+
+        def said(device):
+            return rig.sh("node1", f"cat /tmp/{device}.log")
+
+        for device, port in PAIRS.items():
+            own = f"{WRITE} --ib-dev={device} --port={port}"
+            rig.sh("node2", f"systemd-run --unit=pair-{port} --nice=19 {own}")
+            tries = f"for try in $(seq 30); do stdbuf -oL {own} 10.0.0.2 >/tmp/{device}.log 2>&1; grep -q 'local address' /tmp/{device}.log && break; sleep 1; done"
+            rig.sh(
+                "node1",
+                f"cat >/tmp/{device}.sh <<'END'\n{tries}\nEND\nsystemd-run --unit=pair-{port} --nice=19 sh /tmp/{device}.sh",
+            )
+            goes_on(device)
+        try:
+            with rig.injected("cut"):
+                eventually(lambda: "Failed status 12" in said("rxe0"), 120)
+                goes_on("rxe_failover")
+                status = json.loads(rig.sh("node1", " ".join([*lab.scope.equipment["node1"].failover, "status"])))
+                assert status["peers"]["node2"]["path"] == ["10.1.0.1", "10.2.0.2"]
+            goes_on("rxe_failover")
+            assert "Failed status" not in said("rxe_failover")
+        finally:
+            for node in HOSTS:
+                rig.sh(node, "systemctl stop 'pair-*'")
