@@ -37,7 +37,7 @@ soak: dev-setup
 bench: setup
 	$(BIN)/python benchmarks/run.py
 	$(BIN)/python benchmarks/sweeps.py
-	$(BIN)/python benchmarks/failover.py
+	$(BIN)/python benchmarks/protection.py
 
 dev-setup: .venv/.installed-dev
 	$(BIN)/ibtestbed setup --tests

@@ -15,6 +15,8 @@ transport:
   path: ip  # TCP over IPoIB; on hosts with GPUs, verbs is NCCL over InfiniBand
   timeout: 30s  # the job gives up on a collective after this long
 
+protection: none  # or checkpoint, failover, or [checkpoint, failover]
+
 repeats: 1  # each repeat has the next seed, and its own baseline
 seed: 1
 

@@ -15,7 +15,7 @@ from ibtestbed.labs.lab import Lab
 _NOT_OPTIONS = {"target_accuracy"}
 
 
-def launch_order(lab: Lab, trial: Trial, rank: int, token: str) -> dict[str, object]:
+def launch_order(lab: Lab, trial: Trial, rank: int, token: str = "") -> dict[str, object]:
     """``token`` is the launch's own, and hard to guess."""
     job = trial.job
     checkpoint = job.protection.get("checkpoint")

@@ -1,6 +1,7 @@
 """A job whose own cable or leaf fails: bare, with checkpoints, and with failover."""
 
 import json
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -69,14 +70,10 @@ def test_torchrun_restarts_from_the_last_checkpoint_and_takes_over_where_failove
         trial, events = trials[name], bench.lines(number)
         assert results(trial, "integrity", "steps") == (True, "restarted", "identical", 200)
         steps = [event["step"] for event in events if event["event"] == "step" and event["rank"] == 0]
-        resumed = (
-            next(later for earlier, later in zip(steps, steps[1:], strict=False) if later <= earlier)
-            if trial["lost_steps"]
-            else None
-        )
+        resumed = {later for earlier, later in pairwise(steps) if later <= earlier}
         saved = {event["step"] + 1 for event in events if event["event"] == "checkpointed"}
         assert trial["restarts"] >= 1
-        assert resumed is None or resumed in {1, *saved}
+        assert resumed <= {1, *saved}
         assert abs(len(steps) - 200 - trial["lost_steps"]) <= trial["restarts"]
     assert set(trials["both"]["no_path_s"]) == set(PAIR)
     assert not list(bench.folder.glob("ibtestbed-checkpoints-*"))

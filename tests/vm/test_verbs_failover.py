@@ -49,11 +49,9 @@ def test_a_queue_pair_survives_its_ports_failure_with_protection_and_dies_withou
         for device, port in PAIRS.items():
             own = f"{WRITE} --ib-dev={device} --port={port}"
             rig.sh("node2", f"systemd-run --unit=pair-{port} --nice=19 {own}")
-            tries = f"for try in $(seq 30); do stdbuf -oL {own} 10.0.0.2 >/tmp/{device}.log 2>&1; grep -q 'local address' /tmp/{device}.log && break; sleep 1; done"
-            rig.sh(
-                "node1",
-                f"cat >/tmp/{device}.sh <<'END'\n{tries}\nEND\nsystemd-run --unit=pair-{port} --nice=19 sh /tmp/{device}.sh",
-            )
+            client = f"stdbuf -oL {own} 10.0.0.2 >/tmp/{device}.log 2>&1"
+            eventually(lambda port=port: f":{port}" in rig.sh("node2", "ss -ltn"), 120)
+            rig.sh("node1", f"systemd-run --unit=pair-{port} --nice=19 sh -c '{client}'")
             goes_on(device)
         try:
             with rig.injected("cut"):
