@@ -34,21 +34,26 @@ class Protection(Section):
     @classmethod
     def _from_names(cls, data: Any) -> Any:
         """`failover`, `[checkpoint, failover]` and `checkpoint+failover` are short for a mapping."""
-        if isinstance(data, str):
-            data = re.split(r"\s*[+,]\s*", data.strip())
-        if isinstance(data, dict):
-            return {key: {} if value is None and key in cls.model_fields else value for key, value in data.items()}
-        if not isinstance(data, list):
+        if not isinstance(data, str | list | dict):
             return data
-        for name in (each for each in data if isinstance(each, str)):
-            if name not in ("none", *cls.model_fields):
-                raise MistakeError(unknown("protection", name, ["none", *cls.model_fields]))
-            if name == "none" and len(data) > 1:
+        parts = (
+            re.split(r"\s*[+,]\s*", data.strip())
+            if isinstance(data, str)
+            else [data]
+            if isinstance(data, dict)
+            else data
+        )
+        found: dict[str, Any] = {}
+        for part in parts:
+            if isinstance(part, dict):
+                found |= {key: {} if value is None else value for key, value in part.items()}
+            elif part == "none" and len(parts) > 1:
                 raise MistakeError("'none' cannot be combined; to try each in turn, write {sweep: [none, ...]}")
-        parts = [
-            cls._from_names(each) if isinstance(each, dict) else {str(each): {}} for each in data if each != "none"
-        ]  # type: ignore[operator]
-        return {key: value for part in parts for key, value in part.items()}
+            elif str(part) in cls.model_fields:
+                found[part] = {}
+            elif part != "none":
+                raise MistakeError(unknown("protection", str(part), ["none", *cls.model_fields]))
+        return found
 
     def settings(self) -> dict[str, dict[str, Any]]:
         """As a run folder stores them."""
