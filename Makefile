@@ -12,10 +12,11 @@ setup: .venv/.installed
 
 test: dev-setup lint
 	$(BIN)/pytest --numprocesses=2 --dist=loadfile -m 'not (alone or slow or install or soak or vm)'
-	$(BIN)/pytest -m alone
+	$(BIN)/pytest -m 'alone and not slow'
 
 test-slow: dev-setup
-	$(BIN)/pytest --numprocesses=2 --dist=loadfile -m slow
+	$(BIN)/pytest --numprocesses=2 --dist=loadfile -m 'slow and not alone'
+	$(BIN)/pytest -m 'slow and alone'
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

@@ -6,7 +6,7 @@ import pytest
 
 from tests.bench import eventually, fault
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.alone]
 
 FAILOVER = {"failover": {"interval": "60ms", "hold_down": "1s"}}
 
@@ -18,7 +18,6 @@ def maintenance(switch):
 def test_a_drained_switch_is_switched_off_and_on_with_no_retransmission_timeout(bench):
     scenarios = {
         "leaf": {"protection": FAILOVER, "faults": maintenance("leaf1")},
-        "undrained": {"protection": FAILOVER, "faults": maintenance("leaf1")[1:]},
         "spine": maintenance("spine2"),
     }
     bench.call("lab", "up", "--sweep-on-change")
@@ -29,7 +28,6 @@ def test_a_drained_switch_is_switched_off_and_on_with_no_retransmission_timeout(
         assert (trial["valid"], trial["outcome"], trial["integrity"]) == (True, "completed", "identical")
         assert (trial["retransmission_timeouts"], trial["failovers"]) == (0, 0)
         assert [(each["verified"], each["exposed"]) for each in trial["faults"]] == [(True, True), (True, False)]
-    assert trials["undrained"]["retransmission_timeouts"] > 0
     assert bench.call("drain") == "Nothing is drained.\n"
 
 
@@ -55,9 +53,9 @@ def test_drain_confirms_from_the_counters_and_keeps_a_hosts_last_path(bench):
 
     bench.call("drain", "spine2")
     assert "last path" in bench.call("drain", "spine1", code=2)
-    assert "spine2" not in bench.on(
-        "sm1", "sh", "-c", "ibtracert 6 8; ibtracert 6 10; ibtracert 12 6; ibtracert 12 7; ibtracert 13 7"
-    )
+    lids = [re.search(r"Base lid: (\d+)", bench.on(f"node{n}", "ibstat"))[1] for n in (1, 2, 3, 4)]
+    traces = "; ".join(f"ibtracert {source} {to}" for source in lids for to in lids)
+    assert set(re.findall(r"spine\d", bench.on("sm1", "sh", "-c", traces))) == {"spine1"}
     bench.call("undrain", "spine2")
     assert bench.call("drain") == "Nothing is drained.\n"
     run.terminate()

@@ -104,6 +104,7 @@ def viewer(tmp_path_factory):
 
 
 @pytest.mark.slow
+@pytest.mark.alone
 def test_every_panel_variable_and_annotation_gets_its_data(viewer):
     _, boards, _ = written(viewer)
     got = {}
@@ -166,6 +167,7 @@ def test_every_panel_variable_and_annotation_gets_its_data(viewer):
 
 
 @pytest.mark.slow
+@pytest.mark.alone
 def test_every_alert_fires_at_its_own_ports_and_at_no_healthy_one(viewer):
     firing = {}
     for rule in written(viewer)[2]:

@@ -8,9 +8,9 @@ import pytest
 
 from tests.bench import fault
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.alone]
 
-# BFD is slowed, since other tests share the cores. `make bench` measures it as it is shipped.
+# BFD is slowed, since a pause of the whole machine would fail a path over. `make bench` measures it as it is shipped.
 FAILOVER = {"failover": {"interval": "60ms"}}
 CHECKPOINT = {"checkpoint": {"interval": "1s"}}
 TRANSPORT = {"timeout": "5s"}
@@ -45,6 +45,7 @@ def test_failover_hides_what_kills_the_bare_job_and_a_flap_costs_one_move(bench,
     trials = bench.trials()
     for kind in CUTS:
         assert results(trials[f"bare {kind}"], "cause") == (True, "failed", "collective_timeout")
+        assert trials[f"bare {kind}"]["retransmission_timeouts"] > 0
     for name in [*CUTS, "one way", "flap"]:
         assert results(trials[name], "integrity", "exposed", "no_path_s") == (True, "completed", "identical", True, {})
         assert (trials[name]["failovers"], trials[name]["transport"]["interface"]) == (1, "ibjob0"), name
