@@ -63,7 +63,7 @@ class Protection(Section):
         if not self.failover:
             return
         given = min(self.failover.model_fields_set, default=None)
-        if given and (path == "verbs" or "wire" not in scope.capabilities):
+        if given and (path == "verbs" or not scope.lends_failover):
             why = "NCCL has no such setting" if path == "verbs" else "here it is a variable of the role"
             raise MistakeError(f"only on the twin can a campaign set {given!r}; {why}", "failover", given)
         for node in nodes:

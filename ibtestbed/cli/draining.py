@@ -9,6 +9,7 @@ from ibtestbed.cli.venue import Venue
 from ibtestbed.cli.watching import Collector, looking
 from ibtestbed.cli.where import LabKind, Where, with_lab_options
 from ibtestbed.errors import InputError, LabError
+from ibtestbed.fabric.drains import needs_weights
 from ibtestbed.labs.lab import Lab
 from ibtestbed.labs.twin import lifecycle
 
@@ -48,15 +49,14 @@ def drain(where: Where, target: Annotated[str | None, typer.Argument(help=_HELP)
 def undrain(where: Where, target: Annotated[str, typer.Argument(help=_HELP)]) -> None:
     """Let traffic back onto what was drained. A host's cable that has been down is first held down."""
     from ibtestbed.engine.drain import Drains
-    from ibtestbed.slot import wait_until
 
     lab = _lab(where, Venue(where))
     drains = Drains(lab)
     cables = drains.cables(target)
     drains.undrain(target)
-    if wait_until(lambda: Drains(lab).drained().isdisjoint(cables), 2 * lab.slowness, 0.2):
-        out.print(f"{target} is back in service.")
-    else:
-        left = some([str(cable) for cable in cables if cable in Drains(lab).drained()])
-        out.print(f"These are still drained, as another target or by a campaign: {left}.")
+    if left := sorted(drains.drained().intersection(cables)):
+        out.print(f"These are still drained, as another target or by a campaign: {some(list(map(str, left)))}.")
         raise typer.Exit(1)
+    out.print(f"{target} is back in service.")
+    if needs_weights(lab.topology, cables) and where.kind != LabKind.TWIN:
+        out.print("OpenSM spreads its routes over it again when a link next comes up, or when OpenSM is restarted.")

@@ -47,10 +47,13 @@ class Drains:
         return cables
 
     def drained(self) -> set[Cable]:
-        addresses = {each for status in self._running.values() for own in status["drains"].values() for each in own}
+        def addresses(host: str) -> str:
+            folder = drains.failover_folder(self._scope, host) / "drains"
+            return self._run(host, ["sh", "-c", 'cat "$1"/* 2>/dev/null || true', "sh", str(folder)])
+
         managers = {host: own.manager for host, own in self._scope.equipment.items() if own.manager}
         weights = (self._run(host, ["cat", each.weights]) for host, each in managers.items() if each.weights)
-        return drains.drained(self._scope, addresses, "".join(weights))
+        return drains.drained(self._scope, " ".join(side_by_side(addresses, self._installed)).split(), "".join(weights))
 
     def drain(self, target: str, lookout: Lookout) -> Drained:
         """If the traffic does not leave, the drain is undone."""
@@ -117,7 +120,7 @@ class Drains:
 
     def _run(self, host: str, argv: Sequence[str]) -> str:
         answer = self._lab.hosts[host].shell.run(argv)
-        if answer.code and argv[-1] == "status" and self._lab.lends_failover:
+        if answer.code and argv[-1] == "status" and self._scope.lends_failover:
             return "null"  # No run has installed it yet.
         if answer.code:
             raise LabError(f"{host}: {answer.complaint}")

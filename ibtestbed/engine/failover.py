@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -9,12 +10,12 @@ from typing import Any
 
 from ibtestbed.campaign.plan import Job
 from ibtestbed.engine.ansible import Ansible, imported
+from ibtestbed.engine.clock import now
 from ibtestbed.engine.nodes import Fleet, Node
 from ibtestbed.errors import LabError
 from ibtestbed.labs.lab import Lab
 from ibtestbed.labs.shell import hang_up
 from ibtestbed.paths import find_program
-from ibtestbed.slot import wait_until
 from ibtestbed.store.records import PathChanged
 
 INTERFACE = "ibjob0"
@@ -25,15 +26,16 @@ Status = dict[str, Any]
 
 def install(ansible: Ansible, lab: Lab) -> None:
     """A lab that lends failover gets the role that `provision` applies, but for its service."""
-    if lab.lends_failover:
+    if lab.scope.lends_failover:
         if not find_program("bird"):
             raise LabError("Failover on the twin needs the system package bird2. Run `ibtestbed setup`.")
         ansible.play([imported("failover.yml")], {})
 
 
 class Failover:
-    def __init__(self, lab: Lab, log: Path) -> None:
+    def __init__(self, lab: Lab, log: Path, warn: Callable[[str], None]) -> None:
         self._lab = lab
+        self._warn = warn
         self._log = log
         self._paths: dict[tuple[str, str], int] = {}  # As many as each pair first had.
 
@@ -42,7 +44,7 @@ class Failover:
         """Where it is lent, it runs only for the trials that it protects, so that the others do not pay for it."""
         with ExitStack() as stack:
             if job.has_routed_failover:
-                if self._lab.lends_failover:
+                if self._lab.scope.lends_failover:
                     stack.enter_context(self._lent(job.protection["failover"]))
                 self._await_paths(job.nodes, fleet)
             yield
@@ -83,22 +85,25 @@ class Failover:
 
     def _await_paths(self, nodes: Sequence[str], fleet: Fleet) -> None:
         """Those that the last trial broke are held down for a while."""
-        for name in nodes:
-            lacking = ["it did not start"]
+        for node in map(fleet.nodes.__getitem__, nodes):
+            deadline = now() + (self._status(node) or {}).get("hold_down_s", 0) + _START_LIMIT_S * self._lab.slowness
+            while lack := self._lack(node, nodes):
+                if now() > deadline:
+                    where = self._log if self._lab.scope.lends_failover else "journalctl -u ibtestbed-failover there"
+                    raise LabError(f"Failover is not ready on {node.host.name}: {lack}. See {where}.")
+                time.sleep(0.1)
+        if any(name.startswith("manual") for name in (self._status(node) or {}).get("drains", ())):
+            self._warn("A host's cable is drained, so the job will avoid it. `ibtestbed drain` lists them.")
 
-            def is_sound(name: str = name, lacking: list[str] = lacking) -> bool:
-                if not (status := self._status(fleet.nodes[name])):
-                    return False
-                counts = {peer: len(status["peers"].get(peer, {}).get("sound", ())) for peer in nodes if peer != name}
-                short = (peer for peer, count in counts.items() if count < self._paths.get((name, peer), 2))
-                lacking[:] = [f"it has too few paths to {peer}" for peer in short]
-                self._paths |= {} if lacking else {(name, peer): count for peer, count in counts.items()}
-                return not lacking
-
-            hold_down_s = (self._status(fleet.nodes[name]) or {}).get("hold_down_s", 0)
-            if not wait_until(is_sound, hold_down_s + _START_LIMIT_S * self._lab.slowness, 0.1):
-                where = self._log if self._lab.lends_failover else "journalctl -u ibtestbed-failover there"
-                raise LabError(f"Failover is not ready on {name}: {lacking[0]}. See {where}.")
+    def _lack(self, node: Node, nodes: Sequence[str]) -> str:
+        if not (status := self._status(node)):
+            return "it is not running"
+        for peer in set(nodes) - {node.host.name}:
+            count = len(status["peers"].get(peer, {}).get("sound", ()))
+            if count < self._paths.get((node.host.name, peer), 2):
+                return f"it has too few paths to {peer}"
+            self._paths[node.host.name, peer] = count
+        return ""
 
     def _status(self, node: Node) -> Status | None:
         with suppress(ValueError):

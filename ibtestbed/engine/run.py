@@ -114,7 +114,7 @@ class Run:
         self._ansible = Ansible(lab.inventory, folder.logs / "ansible.log")
         self._hosts = hosts_used(info.plan, lab)
         self._points = PortPoints(info.plan.topology)
-        self._failover = failover.Failover(lab, folder.logs / "failover.log")
+        self._failover = failover.Failover(lab, folder.logs / "failover.log", watcher.warn)
         self._healthy: set[Cable] | None = None
         self._master: int | None = None
 

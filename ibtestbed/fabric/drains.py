@@ -47,7 +47,7 @@ def orders(scope: Scope, name: str, cables: Collection[Cable], protected: Collec
     ends = [end for cable in cables for end in cable]
     if addresses := [scope.outlets[end].address for end in ends if topology.host_of.get(end) in protected]:
         for host in protected:
-            folder = PurePosixPath(scope.equipment[host].failover[-1]).parent
+            folder = failover_folder(scope, host)
             file, status = str(folder / "drains" / name), str(folder / "status.json")
             inject = ["sh", "-c", 'echo "$2" >"$1"', "sh", file, " ".join(addresses)]
             found.append(Order(host, "failover", inject, ["rm", "-f", file], ["sh", "-c", _SHOW, "sh", status]))
@@ -56,13 +56,19 @@ def orders(scope: Scope, name: str, cables: Collection[Cable], protected: Collec
         trunks = [end for cable in cables if topology.is_trunk(cable) for end in cable]
         lines = "".join(f"{topology.by_name[end.node].guid:#x} {end.number} {_WEIGHT} # {name}\n" for end in trunks)
         for host, manager in managers(scope).items():
-            by_systemd = ["systemctl", "kill", "--signal=HUP", manager.unit]
-            sweep = by_systemd if manager.unit else ["ibtwin", "opensm", "sweep", host]
-            edits = (["sh", "-c", _REWEIGH, "sh", manager.weights, name, text, *sweep] for text in (lines, ""))
-            found.append(Order(host, "OpenSM's hop weights", next(edits), next(edits), ["cat", manager.weights]))
+            sweep = again = ["systemctl", "kill", "--signal=HUP", manager.unit]
+            if not manager.unit:
+                sweep, again = (["ibtwin", "opensm", verb, host] for verb in ("sweep", "reroute"))
+            edit = ["sh", "-c", _REWEIGH, "sh", manager.weights, name]
+            inject, revert = [*edit, lines, *sweep], [*edit, "", *again]
+            found.append(Order(host, "OpenSM's hop weights", inject, revert, ["cat", manager.weights]))
     if not found:
         raise ValueError("no job's traffic crosses it, so there is nothing to drain")
     return found
+
+
+def failover_folder(scope: Scope, host: str) -> PurePosixPath:
+    return PurePosixPath(scope.equipment[host].failover[-1]).parent
 
 
 def needs_weights(topology: Topology, cables: Collection[Cable]) -> bool:

@@ -61,6 +61,11 @@ class Scope:
     powerless: Mapping[str, str] = field(default_factory=dict)  # Hosts that may not run the InfiniBand tools.
     one_way: Mapping[str, str] = field(default_factory=dict)  # Hosts that could not enable their own port again.
 
+    @property
+    def lends_failover(self) -> bool:
+        """Whether a run installs and starts it. Otherwise it is a service that `provision` set up."""
+        return "lent_failover" in self.capabilities
+
     def may_change(self, port: Port) -> bool:
         return self.ports is None or port in self.ports
 

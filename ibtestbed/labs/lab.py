@@ -57,7 +57,6 @@ class Lab:
     link_up_s: float  # How long a link may take to come back.
     slowness: float = 1.0  # Stretches the time between readings, and the time that a job has to start.
     is_local: bool = False  # Its hosts have the controller's files, and no internet.
-    lends_failover: bool = False  # A run installs and starts it, where a cluster has it from `provision`.
     is_shared: bool = False  # A fault may reach other people.
     masters: Sequence[Port] = field(default_factory=tuple)  # Where each subnet's manager is, on a shared lab.
     ends_at: float | None = None  # When the Slurm job's time is up.

@@ -57,6 +57,7 @@ def test_drain_confirms_from_the_counters_and_keeps_a_hosts_last_path(bench):
     traces = "; ".join(f"ibtracert {source} {to}" for source in lids for to in lids)
     assert set(re.findall(r"spine\d", bench.on("sm1", "sh", "-c", traces))) == {"spine1"}
     bench.call("undrain", "spine2")
+    eventually(lambda: "spine2" in bench.on("sm1", "sh", "-c", traces))
     assert bench.call("drain") == "Nothing is drained.\n"
     run.terminate()
     bench.finish(run, code=130)

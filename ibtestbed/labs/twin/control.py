@@ -14,7 +14,7 @@ from ibtestbed.labs.twin.wire import Wire
 _USAGE = """usage: ibtwin status | wake HOST...
        ibtwin wire add NAME NODE:PORT KEY=VALUE... | wire show NAME | wire remove NAME
        ibtwin adapter remove|rescan|show NODE
-       ibtwin opensm kill|pause|restore|sweep|show NODE"""
+       ibtwin opensm kill|pause|restore|sweep|reroute|show NODE"""
 
 
 def serve(
@@ -46,6 +46,8 @@ def serve(
                 managers.restore(node)
             case ["opensm", "sweep", node]:
                 managers.sweep(node)
+            case ["opensm", "reroute", node]:
+                managers.reroute(node)
             case ["opensm", "show", node]:
                 return managers.show(node)
             case _:

@@ -20,7 +20,8 @@ from ibtestbed.labs.lab import Host, Lab, node_variables
 from ibtestbed.labs.shell import Shell
 from ibtestbed.labs.twin import blueprint, layout, requirements
 
-_CAPABILITIES = "ibportstate retrain wire flood twin_manager partitions twin_adapter signal flips drain playbook"
+_CAPABILITIES = """ibportstate retrain wire flood twin_manager partitions twin_adapter signal flips drain playbook
+lent_failover"""
 
 
 @dataclass(frozen=True)
@@ -108,7 +109,6 @@ def describe(topology: Topology, pid: int | None, versions: Mapping[str, str]) -
         lease_s=3.0,
         link_up_s=10.0,
         is_local=True,
-        lends_failover=True,
     )
 
 

@@ -97,6 +97,12 @@ class SubnetManagers:
     def sweep(self, only: str | None = None) -> None:
         self._signal([name for name in self._running() if only in (None, name)], signal.SIGHUP)
 
+    def reroute(self, name: str) -> None:
+        """From scratch. A sweep keeps every route that is still a shortest one."""
+        with self._guard:
+            if self._known(name) in self._running() and (console := self._processes[name].stdin):
+                os.write(console.fileno(), b"reroute\n")
+
     def watch(self) -> None:
         """Restart one that waits for an answer that will never come. Call it a few times a second.
 
