@@ -15,8 +15,10 @@ class Failovers:
 
     @property
     def count(self) -> int:
-        """Of the failures that moved traffic to another path."""
-        times = [at_s for at_s, each in self._during() if each.reason == "failure" and each.path]
+        """Of the failures that moved traffic to another path, unless that was seen to be dead a moment later."""
+        failures = [(at_s, each) for at_s, each in self._during() if each.reason == "failure"]
+        lost = [at_s for at_s, each in failures if not each.path]
+        times = [at_s for at_s, _ in failures if all(abs(other - at_s) > _ONE_EVENT_S for other in lost)]
         return sum(later - earlier > _ONE_EVENT_S for earlier, later in zip([-1e9, *times], times, strict=False))
 
     def without_path(self) -> dict[str, float]:

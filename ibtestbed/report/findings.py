@@ -57,6 +57,7 @@ def findings(summary: Summary, timelines: dict[str, Timeline], topology: Topolog
         setup = "; ".join(fault.text for fault in faults[:3]) + (
             f"; and {len(faults) - 3} more" if len(faults) > 3 else ""
         )
+        setup += f"; with {' and '.join(job.protection)}" if setup and job.protection else ""
         found.append(Finding(title, setup or f"no fault; {job.text}", sentences, list(warnings(summary, trials))))
     return found
 

@@ -161,7 +161,8 @@ def test_one_failure_is_one_failover_and_a_host_with_no_path_is_named():
 
     plan = loaded("protection: failover").plan
     made = madeup.record(plan.trials[1], [0.1] * 100, [madeup.cut()])
-    changes = [*moves(1, ("b", "a")), *moves(2, ("a", "a"), "return"), *moves(3, ("b", "a")), *moves(4, None)]
+    changes = [*moves(1, ("b", "a")), *moves(2, ("a", "a"), "return"), *moves(3, ("b", "a"))]
+    changes += [*moves(3.9, ("b", "b")), *moves(4, None)]
     changes += [*moves(6.5, ("a", "a"), "return"), *moves(11, None)]
     trial = summary(plan, replace(made, events=[*made.events, *changes])).trials[0]
     assert (trial.failovers, trial.no_path_s) == (2, {"node1": pytest.approx(2.5)})
