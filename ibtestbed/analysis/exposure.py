@@ -44,7 +44,9 @@ def is_exposed(timeline: Timeline, topology: Topology, fault: FaultHistory) -> b
         return False
     started_s, last_s = fault.phases_s["started"], fault.last_moment_s
     # On a shared fabric, other cables may carry far more than the job does.
-    least = _LEAST_SHARE * max((float(own.rates().max(initial=0)) for own in _own(timeline, topology)), default=0.0)
+    # A light job sends far more as it starts than it ever does again.
+    peaks = (own.rates()[own.at_s[1:] >= LOOK_BACK_S].max(initial=0) for own in _own(timeline, topology))
+    least = _LEAST_SHARE * float(max(peaks, default=0.0))
     for start_s, end_s in [(started_s - LOOK_BACK_S, started_s), (started_s, last_s)]:
         busy = {cable for cable, traffic in timeline.traffic.items() if traffic.rate(start_s, end_s) > least}
         paths = job_paths(timeline, topology, end_s)
