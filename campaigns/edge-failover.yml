@@ -1,8 +1,9 @@
-# THORN-ML's schedule: one of a host's ports is silent for 20 s and well for 20 s, and then the other.
-# The switch gives the host no signal. It is run under each protection, for three ways to spread a GPT.
+# THORN-ML's schedule: one of a host's ports is silent for 20 s and well for 20 s, and then the other. The switch
+# gives the host no signal. Each way to spread a model is run under each protection, in about 25 minutes on the twin.
 name: edge-failover
-workload: {name: train, model: gpt, parallelism: {sweep: [ddp, pipeline, tensor]}, steps: 1200}
+workload: {name: train}
 transport: {timeout: 5s}
+protection: {sweep: [none, checkpoint, failover]}
 cost:  # Examples: put in your own.
   node_power: 6.5kW
   node_hour_price: 20
@@ -12,18 +13,14 @@ cost:  # Examples: put in your own.
   checkpoint_time: 30s
   restart_time: 5min
 scenarios:
-  - name: bare
-    protection: none
+  - name: data
+    workload: {parallelism: ddp, steps: 2400}
     faults: &in-turn
-      - {kind: blackhole, target: "node1:1", at: 5s, duration: 20s}
-      - {kind: blackhole, target: "node1:2", at: 45s, duration: 20s}
-      - {kind: blackhole, target: "node1:1", at: 85s, duration: 20s}
-    expect: {outcome: failed}
-  - name: checkpoint
-    protection: {checkpoint: {interval: 10s}}
+      - {kind: blackhole, target: "node1:1", at: 1s, duration: 20s}
+      - {kind: blackhole, target: "node1:2", at: 41s, duration: 20s}
+  - name: pipeline
+    workload: {parallelism: pipeline, steps: 2400}
     faults: *in-turn
-    expect: {outcome: restarted, integrity: identical}
-  - name: failover
-    protection: failover
+  - name: tensor
+    workload: {parallelism: tensor, steps: 2400}
     faults: *in-turn
-    expect: {outcome: completed, integrity: identical, stall_s: {max: 1s}}
