@@ -21,9 +21,9 @@ HOSTS = {
     }
     for n in (1, 2)
 }
-# Each gives up after 7 tries of 1.07 s.
-WRITE = "ib_write_bw --gid-index=1 --CPU-freq --size=1024 --tx-depth=1 --qp-timeout=18 --retry_count=6 --run_infinitely"
-PAIRS = {"rxe0": 18600, "rxe_failover": 18601}
+# Soft-RoCE takes 7 retries as infinite, and perftest heeds --retry_count only with --rdma_cm.
+WRITE = "ib_write_bw --rdma_cm --retry_count=6 --CPU-freq --size=1024 --tx-depth=1 --run_infinitely"
+PAIRS = {"rxe0": ("10.1.0.2", 18600), "rxe_failover": ("10.98.0.2", 18601)}
 
 
 def test_a_queue_pair_survives_its_ports_failure_with_protection_and_dies_without(guests, monkeypatch):
@@ -36,21 +36,21 @@ def test_a_queue_pair_survives_its_ports_failure_with_protection_and_dies_withou
     lab = Where([str(guests.folder / "extra.yml")], LabKind.VM).cluster().lab()
     with closing(Rig(lab, {"cut": lasting("link_down", "node2")}, guests.folder / "failover.log")) as rig:
 
-        def sent(device):
+        def acknowledged(device):
             return int(rig.sh("node1", f"cat /sys/class/infiniband/{device}/ports/1/hw_counters/rcvd_pkts"))
 
         def goes_on(device):
-            count = sent(device)
-            eventually(lambda: sent(device) > count + 200, 120)
+            count = acknowledged(device)
+            eventually(lambda: acknowledged(device) > count + 200, 120)
 
         def said(device):
             return rig.sh("node1", f"cat /tmp/{device}.log")
 
-        for device, port in PAIRS.items():
+        for device, (address, port) in PAIRS.items():
             own = f"{WRITE} --ib-dev={device} --port={port}"
             rig.sh("node2", f"systemd-run --unit=pair-{port} --nice=19 {own}")
-            client = f"stdbuf -oL {own} 10.0.0.2 >/tmp/{device}.log 2>&1"
-            eventually(lambda port=port: f":{port}" in rig.sh("node2", "ss -ltn"), 120)
+            client = f"stdbuf -oL {own} {address} >/tmp/{device}.log 2>&1"
+            eventually(lambda port=port: f":{port}" in rig.sh("node2", "rdma resource show cm_id"), 120)
             rig.sh("node1", f"systemd-run --unit=pair-{port} --nice=19 sh -c '{client}'")
             goes_on(device)
         try:
