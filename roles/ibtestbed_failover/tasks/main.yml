@@ -4,13 +4,12 @@
     msg: >-
       Failover needs 2 to 64 hosts, each with an ibtestbed_failover_address of its own, such as 10.99.0.1, and with
       the IPv4 addresses of two to four ports in ibtestbed_ipoib_interfaces or ibtestbed_failover_ports.
-      The inventory has {{ hosts | to_json }}
+      The inventory has {{ ibtestbed_failover_hosts | to_json }}
   vars:
-    hosts: "{{ ibtestbed_failover_hosts }}"
-    ports: "{{ hosts.values() | map(attribute='ports') | list }}"
+    ports: "{{ ibtestbed_failover_hosts.values() | map(attribute='ports') | list }}"
     every: "{{ ibtestbed_failover_addresses + ports | flatten }}"
   when: >-
-    not 2 <= hosts | length <= 64 or ports | map('length') | reject('in', [2, 3, 4]) | length > 0
+    not 2 <= ports | length <= 64 or ports | map('length') | reject('in', [2, 3, 4]) | length > 0
     or every | unique | length < every | length or every | reject('match', ibtestbed_failover_ipv4 ~ '$') | length > 0
   run_once: true  # noqa: run-once[task]
 
