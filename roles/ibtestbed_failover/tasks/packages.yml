@@ -4,7 +4,7 @@
     gather_subset: ["!all", "!min", distribution, platform, python]
 
 - name: Look for another routing daemon
-  ansible.builtin.shell: for file in $(grep -lxE 'bird|bfdd' /proc/[0-9]*/comm); do grep -L ibtestbed-failover "${file%comm}cgroup"; done
+  ansible.builtin.shell: for file in $(grep -lx -e bird -e bfdd /proc/[0-9]*/comm); do grep -L ibtestbed-failover "${file%comm}cgroup"; done
   register: ibtestbed_failover_rivals
   check_mode: false
   changed_when: false
