@@ -1,5 +1,5 @@
 # THORN-ML's schedule: one of a host's ports is silent for 20 s and well for 20 s, and then the other. The switch
-# gives the host no signal. Each way to spread a model is run under each protection, in about 25 minutes on the twin.
+# gives the host no signal. Each way to spread a model is run under each protection, which takes a while.
 name: edge-failover
 workload: {name: train}
 transport: {timeout: 5s}
