@@ -1,5 +1,5 @@
 # THORN-ML's schedule: one of a host's ports is silent for 20 s and well for 20 s, and then the other. The switch
-# gives the host no signal. Each way to spread a model is run under each protection, which takes a while.
+# gives the host no signal. Each way to spread a model is run under each protection, for a little over a minute on the twin.
 name: edge-failover
 workload: {name: train}
 transport: {timeout: 5s}
@@ -19,8 +19,8 @@ scenarios:
       - {kind: blackhole, target: "node1:1", at: 1s, duration: 20s}
       - {kind: blackhole, target: "node1:2", at: 41s, duration: 20s}
   - name: pipeline
-    workload: {parallelism: pipeline, steps: 2400}
+    workload: {parallelism: pipeline, steps: 4000}
     faults: *in-turn
   - name: tensor
-    workload: {parallelism: tensor, steps: 2400}
+    workload: {parallelism: tensor, steps: 1750}
     faults: *in-turn
