@@ -1,6 +1,7 @@
 """Made-up fabrics, in the words of the tools, and hosts that answer with them."""
 
 import json
+from dataclasses import replace
 
 from ibtestbed.labs.cluster.discovery import discover
 from ibtestbed.labs.cluster.limits import find_scope
@@ -73,3 +74,9 @@ def host(name, adapters, subnets, version="44.0", sudo=TOOLS, ssh="192.0.2.1 9 1
 def scope_of(surveys, master=None):
     topology = discover(surveys).topology
     return find_scope(topology, surveys, topology.rails(master) if master else ())
+
+
+def equipped(scope, **equipment):
+    """With hosts that have adapters of their own, and so emulate nothing."""
+    changed = {host: replace(each, emulates_verbs=(), **equipment) for host, each in scope.equipment.items()}
+    return replace(scope, equipment=changed)

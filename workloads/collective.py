@@ -13,7 +13,7 @@ import time
 import flips
 import torch
 import torch.distributed as dist
-from job import Job, parser
+from job import Job, add_verbs_options, parser, refuse
 from pacing import Pace
 from reporter import report
 from torch import Tensor
@@ -55,7 +55,9 @@ class Exchange:
 
     def _call(self, given: Tensor, result: Tensor, group: dist.ProcessGroup) -> None:
         ranks = self._job.ranks
-        if self._operation == "all_reduce":
+        if self._job.ring:
+            self._job.ring.all_reduce(given)
+        elif self._operation == "all_reduce":
             dist.all_reduce(given, group=group)
         elif self._operation == "all_gather":
             dist.all_gather(list(result.chunk(ranks)), given, group)
@@ -70,8 +72,12 @@ def main() -> None:
     arguments.add_argument("--operations", nargs="+", choices=OPERATIONS, default=OPERATIONS)
     arguments.add_argument("--sizes", nargs="+", type=int, default=[4096, 65536], metavar="BYTES")
     arguments.add_argument("--steps", type=int, default=200)
+    add_verbs_options(arguments)
     options = arguments.parse_args()
+    if options.verbs and options.operations != ["all_reduce"]:
+        refuse("--verbs carries only the operation all_reduce")
     job = Job(options.timeout)
+    job.connect(options)
     exchanges = [Exchange(name, size, job, options.seed) for name in options.operations for size in options.sizes]
     group = job.group()
     done, mark = torch.tensor(0, device=job.device), options.checkpoints and options.checkpoints / f"rank{job.rank}"

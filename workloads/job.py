@@ -7,12 +7,15 @@ import os
 import sys
 from datetime import timedelta
 from pathlib import Path
-from typing import NoReturn, cast
+from typing import TYPE_CHECKING, NoReturn, cast
 
 import flips
 import torch
 import torch.distributed as dist
 from reporter import report
+
+if TYPE_CHECKING:
+    from queuepairs import Ring
 
 _START_LIMIT_S = 600.0  # Starting may take longer than the timeout that is under study.
 
@@ -24,6 +27,12 @@ def parser(description: str | None) -> argparse.ArgumentParser:
     options.add_argument("--checkpoints", type=Path, metavar="FOLDER", help="save here, and resume from here")
     options.add_argument("--checkpoint-interval", type=float, default=10, metavar="SECONDS")
     return options
+
+
+def add_verbs_options(options: argparse.ArgumentParser) -> None:
+    options.add_argument("--verbs", metavar="DEVICE:PORT:GID_INDEX", help="all-reduce over RC queue pairs, with no GPU")
+    options.add_argument("--ib-timeout", type=int, default=20)
+    options.add_argument("--retry-count", type=int, default=7)
 
 
 def refuse(message: str) -> NoReturn:
@@ -45,6 +54,14 @@ class Job:
         backend = "nccl" if self.device.type == "cuda" else "gloo"
         dist.init_process_group(backend, timeout=timedelta(seconds=max(timeout_s, _START_LIMIT_S)))
         self.rank, self.ranks = dist.get_rank(), dist.get_world_size()
+        self.ring: Ring | None = None
+
+    def connect(self, options: argparse.Namespace) -> None:
+        """Make the queue pairs, if the options ask for them."""
+        if options.verbs:
+            from queuepairs import Ring
+
+            self.ring = Ring(options.verbs, options.ib_timeout, options.retry_count, self.timeout_s)
 
     def group(self, ranks: list[int] | None = None) -> dist.ProcessGroup:
         """One that gives up after the job's timeout. Every rank calls this, once its slow preparations are over."""
@@ -53,7 +70,10 @@ class Job:
 
     def begin(self, backend: str | None = None) -> None:
         flips.listen()
-        report(backend=backend or dist.get_backend())
+        if self.ring:
+            report(backend="verbs", network=self.ring.network)
+        else:
+            report(backend=backend or dist.get_backend())
 
     def synchronise(self) -> None:
         if self.device.type == "cuda":
@@ -61,5 +81,7 @@ class Job:
 
     def leave(self) -> None:
         """A rank that left early would reset connections that still hold data for the others."""
+        if self.ring:
+            self.ring.report()
         dist.barrier()
         dist.destroy_process_group()

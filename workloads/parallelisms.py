@@ -56,6 +56,10 @@ class DataParallel(Parallelism):
     def spread(self) -> nn.Module:
         def average(group: dist.ProcessGroup, bucket: Any) -> Any:
             gradients = flips.spoil(bucket.buffer().div_(group.size()))
+            if self.job.ring:
+                done: Any = torch.futures.Future()
+                done.set_result(self.job.ring.all_reduce(gradients))
+                return done
             return dist.all_reduce(gradients, group=group, async_op=True).get_future().then(lambda f: f.value()[0])
 
         average.__annotations__.clear()  # PyTorch checks them, and cannot read them as text.

@@ -14,7 +14,7 @@ import examples
 import networks
 import torch
 from checkpoints import Checkpoints
-from job import Job, parser
+from job import Job, add_verbs_options, parser, refuse
 from pacing import Pace
 from parallelisms import PARALLELISMS
 from reporter import report
@@ -28,6 +28,7 @@ def read_options(arguments: list[str] | None = None) -> argparse.Namespace:
     options.add_argument("--model", choices=networks.WIDTHS, default="mlp")
     options.add_argument("--parallelism", choices=PARALLELISMS, default="ddp")
     networks.add_options(options)
+    add_verbs_options(options)
     options.add_argument("--steps", type=int, default=600)
     options.add_argument("--batch-size", type=int, help="for each rank")
     options.add_argument("--learning-rate", type=float)
@@ -54,7 +55,10 @@ def describe(weights: dict[str, Tensor]) -> dict[str, object]:
 def main() -> None:
     options = read_options()
     data = examples.load(options.model, options.data)
+    if options.verbs and options.parallelism != "ddp":
+        refuse("--verbs carries only the parallelism ddp")
     job = Job(options.timeout)
+    job.connect(options)
     stages, shards = (job.ranks if options.parallelism == name else 1 for name in ("pipeline", "tensor"))
     whole = networks.build(options, data, stages, shards).to(job.device)
     spread = PARALLELISMS[options.parallelism](copy.deepcopy(whole), job)

@@ -48,7 +48,8 @@ def _unrepeatable(timelines: list[Timeline], baselines: list[Timeline]) -> list[
     """The trials whose baselines differ among themselves, though only their time limits and protections do."""
 
     def recipe(timeline: Timeline) -> object:
-        return replace(timeline.trial.job, timeout_s=0, hang_limit_s=0, protection={}), timeline.trial.workload_seed
+        job = replace(timeline.trial.job, timeout_s=0, hang_limit_s=0, ib_timeout=0, retry_count=0, protection={})
+        return job, timeline.trial.workload_seed
 
     firsts: dict[object, Timeline] = {}
     for baseline in baselines:

@@ -137,7 +137,7 @@ def build_timeline(record: TrialRecord, topology: Topology) -> Timeline:
         origin=origin,
         steps=steps,
         requests=requests,
-        transport=describe_transport(job, every(records.RankConnected), every(records.RankFlows)),
+        transport=describe_transport(job, record.events),
         failure=failure,
         stacks={each.rank: each.text for each in sorted(every(records.RankStack), key=lambda each: each.rank)},
         weights=[each for _, each in sorted({each.rank: each for each in every(records.Weights)}.items())],

@@ -3,9 +3,10 @@
 from pathlib import PurePath
 from typing import TypeVar
 
-from ibtestbed.campaign.model import Campaign, Transport
+from ibtestbed.campaign.model import Campaign
 from ibtestbed.campaign.plan import Job
 from ibtestbed.campaign.protection import Protection
+from ibtestbed.campaign.transport import Transport
 from ibtestbed.campaign.workloads import Workload
 from ibtestbed.errors import unknown
 from ibtestbed.fabric.scope import Scope
@@ -43,13 +44,12 @@ def make_job(workload: Workload, transport: Transport, protection: Protection, s
     except MistakeError as error:
         raise MistakeError(str(error), "workload", *error.location) from None
     settings, files = workload.settings(), workload.files()
-    has_gpus = all(node in scope.equipment and scope.equipment[node].has_gpu for node in nodes)
-    is_routed = settings.get("mode") == "replicas"
-    path = transport.path or ("verbs" if has_gpus and not is_routed else "ip")
-    if path == "verbs" and is_routed:
-        raise MistakeError("a router talks to its replicas over TCP, so their path is 'ip'", "transport", "path")
-    if path == "ip" and (keys := [key for key in ("ib_timeout", "retry_count") if getattr(transport, key) is not None]):
-        raise MistakeError(f"{keys[0]!r} belongs to the path 'verbs', and this job's is 'ip'", "transport", keys[0])
+    try:
+        carrier = transport.carrier(workload, nodes, scope)
+        ib_timeout, retry_count = transport.timers(carrier, scope)
+    except MistakeError as error:
+        raise MistakeError(str(error), "transport", *error.location) from None
+    path = "verbs" if carrier else "ip"
     try:
         protection.check(scope, nodes, path)
     except MistakeError as error:
@@ -64,9 +64,10 @@ def make_job(workload: Workload, transport: Transport, protection: Protection, s
         settings=settings,
         folder=str(PurePath(home, workload.folder or "")) if files else None,
         files=tuple(files),
-        has_gpus=has_gpus,
-        ib_timeout=transport.ib_timeout,
-        retry_count=transport.retry_count,
+        has_gpus=scope.has_gpus(nodes),
+        carrier=carrier,
+        ib_timeout=ib_timeout,
+        retry_count=retry_count,
         protection=protection.settings(),
     )
 

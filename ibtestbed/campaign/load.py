@@ -127,7 +127,7 @@ def _explain(detail: ErrorDetails) -> tuple[Location, str]:
         case "missing":
             return location, f"missing key {key!r}"
         case "literal_error":
-            return location, unknown(key, str(value), re.findall(r"'(\w+)'", context["expected"]))
+            return location, unknown(key, str(value), re.findall(r"'([^']+)'", context["expected"]))
         case "model_type" | "dict_type":
             wanted = "keys and values, such as {key: value}"
         case "tuple_type":

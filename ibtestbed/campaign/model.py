@@ -1,7 +1,7 @@
 """The campaign format."""
 
 import unicodedata
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from pydantic import AfterValidator, Field, PlainValidator, model_validator
 
@@ -9,10 +9,10 @@ from ibtestbed.campaign.costs import Cost
 from ibtestbed.campaign.entries import Entry, read_entry
 from ibtestbed.campaign.expect import Expect
 from ibtestbed.campaign.protection import Protection
+from ibtestbed.campaign.transport import Transport
 from ibtestbed.campaign.workloads import WORKLOADS, Workload, read_workload
 from ibtestbed.fabric.builtin import DEFAULT
 from ibtestbed.schema import Section
-from ibtestbed.units import Limit
 
 
 def _one_line(name: str) -> str:
@@ -23,13 +23,6 @@ def _one_line(name: str) -> str:
 
 Name = Annotated[str, Field(min_length=1, max_length=100), AfterValidator(_one_line)]
 AnyWorkload = Annotated[Workload, PlainValidator(read_workload)]
-
-
-class Transport(Section):
-    path: Literal["ip", "verbs"] | None = None  # `verbs` where there are GPUs.
-    timeout: Limit = 30.0
-    ib_timeout: Annotated[int, Field(ge=0, le=31)] | None = None
-    retry_count: Annotated[int, Field(ge=0, le=7)] | None = None
 
 
 class Scenario(Section):

@@ -94,13 +94,12 @@ class Placement:
     @cached_property
     def machinery(self) -> tuple[PlannedFault, ...]:
         """A relay costs time even when it does nothing, so it is there throughout, and in the baseline too."""
-        relayed = (
-            each for pieces in self._entries for each in pieces if each.fault.needs_relay and each.way is ways.WIRE
-        )
+        on_wires = (each for pieces in self._entries for each in pieces if each.way in (ways.WIRE, ways.TAP))
+        relayed = [each for each in on_wires if each.fault.needs_relay]
         if not (cables := sorted({cable for each in relayed for cable in each.cables})):
             return ()
         idle = Latency.model_validate({"kind": "latency", "target": "relay", "at": 0, "duration": "1s", "delay": 0})
-        aimed = _Aimed(0, idle, ways.WIRE, [tuple(cable.a for cable in cables)], frozenset(cables))
+        aimed = _Aimed(0, idle, relayed[0].way, [tuple(cable.a for cable in cables)], frozenset(cables))
         return (_planned(_Timed(aimed, 0, LONGEST_S), self._place(aimed, set(), {})),)
 
     def _aim(self, number: int, fault: Fault) -> _Aimed:

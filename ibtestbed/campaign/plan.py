@@ -2,13 +2,15 @@
 
 import shlex
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from ibtestbed.campaign.expect import Expectation
 from ibtestbed.fabric.topology import Cable, Topology
 from ibtestbed.faults.base import Site
 
 BASELINE = "baseline"
+
+Carrier = Literal["nccl", "pyverbs", "emulation"]  # What makes the queue pairs of the path `verbs`.
 
 
 def title(scenario: str, point: str) -> str:
@@ -32,6 +34,7 @@ class Job:
     ib_timeout: int | None = None
     retry_count: int | None = None
     protection: dict[str, dict[str, Any]] = field(default_factory=dict, hash=False)  # The settings of each.
+    carrier: Carrier | None = None
 
     @property
     def is_own(self) -> bool:

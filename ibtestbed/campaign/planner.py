@@ -70,9 +70,6 @@ def make_plan(campaign: Campaign, points: Sequence[Point], scope: Scope, home: s
                 baselines[key] = add(BASELINE, repeat, setting, None, [each.point for each in baselines.values()])
             for scenario in setting.point.campaign.scenarios:
                 add(scenario.name, repeat, setting, baselines[key])
-    if "verbs" not in scope.capabilities and any(s.job.path == "verbs" and not s.job.has_gpus for s in settings):
-        message = "the path 'verbs' is NCCL's, and needs a GPU on each of the job's nodes; did you mean 'ip'?"
-        raise MistakeError(message, "transport", "path")
     scenarios = [scenario for point in points for scenario in point.campaign.scenarios]
     expectations = {scenario.name: scenario.expect.expectations() for scenario in scenarios if scenario.expect}
     hit = {cable for trial in trials for fault in trial.faults for cable in fault.cables}

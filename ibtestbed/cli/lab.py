@@ -19,7 +19,7 @@ from ibtestbed.labs import holder
 from ibtestbed.labs.shell import WITH_SBIN
 from ibtestbed.labs.twin import install, lifecycle, requirements
 from ibtestbed.labs.vm import lifecycle as guests
-from ibtestbed.labs.vm.layout import GUESTS
+from ibtestbed.labs.vm.layout import MOST_GUESTS
 
 app = typer.Typer(no_args_is_help=True, help="Keep a lab up between commands.", rich_markup_mode=None)
 
@@ -78,6 +78,7 @@ def up(
         typer.Option("--sweep-on-change", help="Make the twin's OpenSM sweep after each link change, trap or no trap."),
     ] = False,
     lab: Annotated[StandingKind, typer.Option(help="The kind of lab.")] = StandingKind.TWIN,
+    count: Annotated[int, typer.Option("--guests", min=2, max=MOST_GUESTS, help="For the vm lab: how many.")] = 2,
 ) -> None:
     """Start a twin with the private InfluxDB, or bare guests, that stay up."""
     from ibtestbed.store import influx_server
@@ -90,7 +91,7 @@ def up(
     if holder.standing(lab):
         out.print("The lab was up already, and is left as it is.")
     elif lab == StandingKind.VM:
-        guests.up(out.print)
+        guests.up(count, out.print)
     else:
         lifecycle.up(fabric, sweep_on_change)
     if server is None and lab == StandingKind.TWIN:
@@ -105,7 +106,7 @@ def status() -> None:
 
     if machines := guests.find():
         out.print(f"Lab: vm, up, {'under KVM' if machines.has_kvm else 'emulated'}")
-        out.print(f"Guests: {', '.join(GUESTS)}")
+        out.print(f"Guests: {', '.join(machines.names)}")
         out.print(f"Inventory: {machines.inventory}")
         out.print("The guests start bare. `ibtestbed provision` sets them up, and `ibtestbed verify` checks them.")
         return
@@ -131,8 +132,8 @@ def status() -> None:
 def execute(node: str, command: list[str]) -> None:
     """Run a command on a node, as in: lab exec node1 -- ibstat"""
     if machines := guests.find():
-        if node not in GUESTS:
-            raise InputError(unknown("host", node, GUESTS))
+        if node not in machines.names:
+            raise InputError(unknown("host", node, machines.names))
         os.execvp("ssh", machines.shell(node).command([*WITH_SBIN, *command]))
     standing = lifecycle.find()
     topology = standing.topology if standing else TOPOLOGIES[DEFAULT]

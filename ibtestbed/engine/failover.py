@@ -1,7 +1,6 @@
 """The hosts' failover through a run: it is sound before each trial, and its moves are recorded after."""
 
 import json
-import subprocess
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -14,7 +13,7 @@ from ibtestbed.engine.clock import now
 from ibtestbed.engine.nodes import Fleet, Node
 from ibtestbed.errors import LabError
 from ibtestbed.labs.lab import Lab
-from ibtestbed.labs.shell import hang_up
+from ibtestbed.labs.shell import hang_up_gently
 from ibtestbed.paths import find_program
 from ibtestbed.store.records import PathChanged
 
@@ -73,15 +72,7 @@ class Failover:
         try:
             yield
         finally:
-            for process in processes:
-                assert process.stdin
-                process.stdin.close()
-            for process in processes:
-                with process, suppress(subprocess.TimeoutExpired):
-                    try:
-                        process.wait(10)
-                    finally:
-                        hang_up(process)
+            hang_up_gently(processes)
 
     def _await_paths(self, nodes: Sequence[str], fleet: Fleet) -> None:
         """Those that the last trial broke are held down for a while."""

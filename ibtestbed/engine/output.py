@@ -15,6 +15,7 @@ from ibtestbed.engine import restarts
 from ibtestbed.store.records import (
     Calibrated,
     Checkpointed,
+    Completed,
     Evaluated,
     RankConnected,
     RequestEnded,
@@ -25,7 +26,16 @@ from ibtestbed.store.records import (
 )
 
 Report = (
-    RankConnected | StepFinished | Evaluated | Checkpointed | Restarted | Calibrated | RequestEnded | Weights | Symptom
+    RankConnected
+    | Completed
+    | StepFinished
+    | Evaluated
+    | Checkpointed
+    | Restarted
+    | Calibrated
+    | RequestEnded
+    | Weights
+    | Symptom
 )
 # By the key that a line of each has.
 _REPORTS: dict[str, type[Report]] = {
@@ -33,6 +43,7 @@ _REPORTS: dict[str, type[Report]] = {
     "accuracy": Evaluated,
     "weights_sha256": Weights,
     "backend": RankConnected,
+    "completions": Completed,
     "checkpoint_s": Checkpointed,
     "capacity_per_s": Calibrated,
     "request": RequestEnded,

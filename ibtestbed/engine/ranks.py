@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from ibtestbed.campaign.plan import Trial
-from ibtestbed.engine import failover, workload
+from ibtestbed.engine import adapters, failover, workload
 from ibtestbed.engine.clock import now
 from ibtestbed.engine.nodes import Fleet, Message
 from ibtestbed.engine.output import output_of
@@ -119,6 +119,7 @@ class Ranks:
                 failover.INTERFACE,
                 *(each.interface for each in outlets),
             }
+            fabric = {adapters.INTERFACE} if self._job.carrier == "emulation" else fabric
             flows = tuple(Flow(**flow, on_fabric=flow["interface"] in fabric) for flow in body["flows"])
             self._record(RankFlows(t=message.t, rank=rank, flows=flows))
         elif self._stacks is not None:

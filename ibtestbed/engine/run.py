@@ -16,6 +16,7 @@ from ibtestbed import __version__, paths
 from ibtestbed.analysis.detection import fabric_cases
 from ibtestbed.campaign.plan import Plan, Trial
 from ibtestbed.engine import arming, deployment, failover
+from ibtestbed.engine.adapters import Adapters
 from ibtestbed.engine.ansible import Ansible
 from ibtestbed.engine.clock import now
 from ibtestbed.engine.nodes import Fleet
@@ -39,6 +40,12 @@ _SWEEP_LIMIT_S = 35.0  # OpenSM may wait for its periodic sweep before it raises
 _BOOT_LIMIT_S = 900.0
 _MOST_BROKEN = 3
 _SPOOL_BYTES = 100 << 20
+_TRANSPORTS = {
+    None: "On the path ip a job uses TCP, which retries with back-off. "
+    "An RDMA queue pair would retry at a fixed interval, then fail.",
+    "emulation": "The path verbs is emulated: the job's sockets are carried by a model of an RC queue pair, with its "
+    "fixed retry interval, its retry budget and its go-back-N. No RDMA is involved.",
+}
 
 
 class Watcher(Protocol):
@@ -64,11 +71,12 @@ def describe_run(plan: Plan, lab: Lab) -> RunInfo:
         "system": platform.platform(),
         "cores": str(os.cpu_count()),
     }
+    carriers = {trial.job.carrier for trial in plan.trials}
     return RunInfo(
         id=f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{secrets.token_hex(2)}",
         started=now(),
         lab=lab.name,
-        caveats=lab.caveats,
+        caveats=(*lab.caveats, *(text for carrier, text in _TRANSPORTS.items() if carrier in carriers)),
         versions={"ibtestbed": __version__, **libraries, **lab.versions, **machine},
         plan=plan,
     )
@@ -115,6 +123,7 @@ class Run:
         self._hosts = hosts_used(info.plan, lab)
         self._points = PortPoints(info.plan.topology)
         self._failover = failover.Failover(lab, folder.logs / "failover.log", watcher.warn)
+        self._adapters = Adapters(lab, folder.logs / "verbs.log")
         self._healthy: set[Cable] | None = None
         self._master: int | None = None
 
@@ -143,7 +152,7 @@ class Run:
                 if broken or booting or not fleet.is_whole():
                     fleet = new_fleet()
                 reader = self._prepare(trial, fleet)
-                with self._failover.running(trial.job, fleet):
+                with self._failover.running(trial.job, fleet), self._adapters.running(trial.job, fleet):
                     problem = self._run_trial(trial, fleet, reader, writer)
                 broken = broken + 1 if problem else 0
                 if broken == _MOST_BROKEN:
@@ -214,7 +223,9 @@ class Run:
                 if influx and line:
                     influx.add(line)
 
-            run = TrialRun(trial, self._lab, fleet, self._failover, reader, self._habit(trial), record, writer.log)
+            run = TrialRun(
+                trial, self._lab, fleet, self._failover, self._adapters, reader, self._habit(trial), record, writer.log
+            )
             try:
                 ended = run.run()
             finally:

@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable
 
 from ibtestbed.campaign.plan import Trial
+from ibtestbed.engine.adapters import Adapters
 from ibtestbed.engine.clock import now
 from ibtestbed.engine.failover import Failover
 from ibtestbed.engine.nodes import Fleet, Node
@@ -45,6 +46,7 @@ class TrialRun:
         lab: Lab,
         fleet: Fleet,
         failover: Failover,
+        adapters: Adapters,
         reader: Reader | None,
         habit: Habit | None,
         record: Callable[[Event | PortSample], None],
@@ -54,6 +56,7 @@ class TrialRun:
         self._lab = lab
         self._fleet = fleet
         self._failover = failover
+        self._adapters = adapters
         self._record = record
         self._recorder = Recorder(reader, record, lab.slowness) if reader else None
         unguarded_until = lab.ends_at and lab.ends_at - lab.link_up_s
@@ -79,6 +82,7 @@ class TrialRun:
                 finally:
                     self._clean_up()
             self._failover.record_moves(self._trial.job, self._fleet, began, self._record)
+            self._adapters.record(self._trial.job, self._fleet, self._record)
         except LabError as error:
             if isinstance(error.__context__, KeyboardInterrupt):
                 raise error.__context__ from None  # A clean-up that fails must not cancel the interrupt.

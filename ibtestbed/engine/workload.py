@@ -7,7 +7,7 @@ from typing import Any
 
 from ibtestbed.campaign.plan import Job, Trial
 from ibtestbed.campaign.protection import NCCL_RECOVERY
-from ibtestbed.engine import failover
+from ibtestbed.engine import adapters, failover
 from ibtestbed.engine.restarts import under_torchrun
 from ibtestbed.errors import InputError
 from ibtestbed.labs.lab import Lab
@@ -15,7 +15,7 @@ from ibtestbed.labs.lab import Lab
 _NOT_OPTIONS = {"target_accuracy"}
 
 
-def launch_order(lab: Lab, trial: Trial, rank: int, token: str = "") -> dict[str, object]:
+def launch_order(lab: Lab, trial: Trial, rank: int, token: str) -> dict[str, object]:
     """``token`` is the launch's own, and hard to guess."""
     job = trial.job
     checkpoint = job.protection.get("checkpoint")
@@ -36,6 +36,9 @@ def launch_order(lab: Lab, trial: Trial, rank: int, token: str = "") -> dict[str
         env |= {"HF_HUB_OFFLINE": 1} if lab.is_local else {}
         settings = job.settings | {"seed": trial.workload_seed, "timeout": job.timeout_s}
         settings |= {"checkpoints": scratch, "checkpoint_interval": checkpoint["interval"]} if checkpoint else {}
+        if job.carrier == "pyverbs":
+            place = ":".join(map(str, lab.scope.outlets[lab.topology.job_port(job.nodes[rank])].verbs))
+            settings |= {"verbs": place, "ib_timeout": job.ib_timeout, "retry_count": job.retry_count}
         argv = [word for key, value in settings.items() if key not in _NOT_OPTIONS for word in _option(key, value)]
     module = None if job.is_own else job.workload
     if checkpoint:
@@ -64,12 +67,15 @@ def _transport(lab: Lab, job: Job, name: str) -> dict[str, object]:
     """To NCCL, a name is a prefix unless it follows ``=``. At the level INFO it says which network it chose."""
     host = lab.hosts[name]
     interface = failover.INTERFACE if job.has_routed_failover else host.interface
+    interface = adapters.INTERFACE if job.carrier == "emulation" else interface
     env: dict[str, object] = {
         "GLOO_SOCKET_IFNAME": interface,
         "NCCL_DEBUG": "INFO",
         "NCCL_DEBUG_SUBSYS": "INIT,NET",
     }
-    if job.path == "ip":
+    if job.carrier == "pyverbs":  # Gloo only introduces the ranks.
+        return {"GLOO_SOCKET_IFNAME": host.management_interface or interface}
+    if job.carrier != "nccl":
         return env | {"NCCL_NET": "Socket", "NCCL_SOCKET_IFNAME": f"={interface}"}
     ports = lab.scope.usable_ports(name, "failover" in job.protection) or [lab.topology.job_port(name)]
     devices = ",".join(f"{lab.topology.by_name[port.node].device}:{port.number}" for port in ports)

@@ -19,7 +19,7 @@ class Outlet:
     interface: str = ""  # IPoIB's, if it has one.
     address: str = ""
     pkey: int = DEFAULT_PKEY
-    verbs: tuple[str, ...] = ()  # The options that make perftest use it.
+    verbs: tuple[str, int, int] = ("", 0, 0)  # The device, port and GID index for queue pairs. 0 is no GID.
     pci: str = ""  # Left empty where the same function carries SSH.
 
 
@@ -44,6 +44,8 @@ class Equipment:
     power: tuple[str, ...] = ()  # Takes `off`, `on` or `status`, on another host.
     failover: tuple[str, ...] = ()  # The command of the role ibtestbed_failover, if the host has it or can be lent it.
     nccl: tuple[int, ...] = ()  # Its release.
+    has_pyverbs: bool = False  # In the Python that jobs use.
+    emulates_verbs: tuple[str, ...] = ()  # The command that does, on a host with no adapter.
 
 
 @dataclass(frozen=True)
@@ -65,6 +67,9 @@ class Scope:
     def lends_failover(self) -> bool:
         """Whether a run installs and starts it. Otherwise it is a service that `provision` set up."""
         return "lent_failover" in self.capabilities
+
+    def has_gpus(self, hosts: Collection[str]) -> bool:
+        return all(host in self.equipment and self.equipment[host].has_gpu for host in hosts)
 
     def may_change(self, port: Port) -> bool:
         return self.ports is None or port in self.ports

@@ -98,8 +98,7 @@ class Fault(Timing):
         at_hand = [way for way in self.ways if way.name in capabilities]
         if not at_hand:
             raise ValueError(f"this lab cannot produce {self.kind!r}; --only runs the other scenarios")
-        # Soft-RoCE sends through the kernel's own interfaces.
-        if fit := [way for way in at_hand if ground.path in way.paths or "soft_roce" in capabilities]:
+        if fit := [way for way in at_hand if ground.path in way.paths]:
             return fit[0]
         raise self.bypassed(f"use {self.instead}")
 

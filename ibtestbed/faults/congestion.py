@@ -63,7 +63,9 @@ class Congestion(Fault):
             address = far.address if way is ways.FLOOD else ground.scope.equipment[far.host].address
             for port, to in [(receiver, ""), (sender, address)]:
                 ground.equip(way, outlets[port].host)
-                details = {"flow": number, "to": to, "rate_bps": rate_bps, "verbs": list(outlets[port].verbs)}
+                device, device_port, gid = outlets[port].verbs
+                verbs = [f"--ib-dev={device}", f"--gid-index={gid}" if gid else f"--ib-port={device_port}"]
+                details = {"flow": number, "to": to, "rate_bps": rate_bps, "verbs": verbs}
                 sites.append(Site(port, host=outlets[port].host, details=details))
         return sites
 

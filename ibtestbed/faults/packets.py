@@ -73,7 +73,7 @@ def _for_pter(ber: float, key: str) -> dict[str, int]:
 class PacketLoss(OnPackets):
     """Loses a random share of the packets."""
 
-    ways: ClassVar = (ways.WIRE, ways.NETEM, ways.PTER)
+    ways: ClassVar = (ways.WIRE, ways.NETEM, ways.TAP, ways.PTER)
     signature: ClassVar = "`PortRcvErrors` rises by each lost packet, at the port that it was going to"
 
     rate: Annotated[Share, Field(description="the share of packets, in each direction")]
@@ -97,7 +97,7 @@ class PacketLoss(OnPackets):
 class Blackhole(OnPackets):
     """Drops packets in silence. The subnet manager sees nothing, so it routes nothing around it."""
 
-    ways: ClassVar = (ways.WIRE, ways.NETEM)
+    ways: ClassVar = (ways.WIRE, ways.NETEM, ways.TAP)
     instead: ClassVar = "link_down, or packet_loss with `direction: out`"
     signature: ClassVar = "no error counter moves; the far end receives fewer packets than were sent"
 
@@ -113,7 +113,7 @@ class Blackhole(OnPackets):
 class Corruption(OnPackets):
     """Corrupts packets. The checksum catches each one, so it is discarded and sent again."""
 
-    ways: ClassVar = (ways.WIRE, ways.NETEM, ways.PTER_PACKETS)
+    ways: ClassVar = (ways.WIRE, ways.NETEM, ways.TAP, ways.PTER_PACKETS)
     signature: ClassVar = "as `packet_loss`"
 
     rate: Annotated[Share, Field(description="the share of packets, in each direction")]
@@ -128,7 +128,7 @@ class Corruption(OnPackets):
 class BitErrors(OnPackets):
     """Flips bits at random, so that a long packet is likelier to be lost than a short one."""
 
-    ways: ClassVar = (ways.WIRE, ways.PTER)
+    ways: ClassVar = (ways.WIRE, ways.TAP, ways.PTER)
     signature: ClassVar = "`SymbolErrorCounter` and `PortRcvErrors` rise at the receiving port"
 
     ber: Annotated[
@@ -143,7 +143,7 @@ class BitErrors(OnPackets):
 class Latency(OnPackets):
     """Delays packets. They stay in order, so a packet also waits for the one before it."""
 
-    ways: ClassVar = (ways.WIRE, ways.NETEM)
+    ways: ClassVar = (ways.WIRE, ways.NETEM, ways.TAP)
     instead: ClassVar = "congestion"
     signature: ClassVar = "none but a lower data rate"
 
@@ -162,7 +162,7 @@ class Latency(OnPackets):
 class BandwidthLimit(OnPackets):
     """Holds the cable to a lower rate. What is over it waits, and is not lost."""
 
-    ways: ClassVar = (ways.WIRE, ways.NETEM)
+    ways: ClassVar = (ways.WIRE, ways.NETEM, ways.TAP)
     instead: ClassVar = "link_degrade"
     signature: ClassVar = (
         "the data rate falls while the ports' rate does not; `PortXmitWait` rises at those that feed it"

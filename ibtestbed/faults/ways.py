@@ -53,11 +53,17 @@ NETEM = Way(
     name="netem",
     labs=_HOSTS,
     does="netem and tbf on a host's IPoIB interface, with an ifb device for what arrives. They move no InfiniBand "
-    "error counter, and on a cluster verbs traffic bypasses them",
+    "error counter, and verbs traffic bypasses them",
     tested="for real, in guests",
     needs_root=True,
     programs=("tc",),
     paths=("ip",),
+)
+TAP = Way(
+    name="tap",
+    labs="vm",
+    does="as `wire`, on the guest's cable, where the guest cannot see it. It is used where netem is not",
+    tested="for real, in guests",
 )
 PTER = Way(
     name="pter",

@@ -5,7 +5,7 @@ import os
 import shlex
 import signal
 import subprocess
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import IO, Self
 
@@ -76,3 +76,17 @@ def hang_up(process: "subprocess.Popen[bytes]") -> None:
     if process.poll() is None:
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(process.pid, signal.SIGKILL)
+
+
+def hang_up_gently(processes: Collection["subprocess.Popen[bytes]"]) -> None:
+    """Of those that clear up and end when their stdin closes."""
+    for process in processes:
+        assert process.stdin
+        with contextlib.suppress(BrokenPipeError):
+            process.stdin.close()
+    for process in processes:
+        with process, contextlib.suppress(subprocess.TimeoutExpired):
+            try:
+                process.wait(10)
+            finally:
+                hang_up(process)

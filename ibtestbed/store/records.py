@@ -112,6 +112,22 @@ class RankFlows(Timed):
     flows: tuple[Flow, ...]
 
 
+class AdapterCounted(Timed):
+    """What the counters of a rank's adapter gained in the trial. Their names are the driver's."""
+
+    event: Literal["adapter_counted"] = "adapter_counted"
+    rank: int
+    hw_counters: dict[str, int]
+
+
+class Completed(Timed):
+    """A rank's work requests, by the status that they completed with. It is told once for each start of the rank."""
+
+    event: Literal["completed"] = "completed"
+    rank: int
+    completions: dict[str, int]
+
+
 class CollectiveTime(Record):
     operation: str
     size_bytes: int
@@ -245,6 +261,8 @@ Event = Annotated[
     | JobLaunched
     | RankConnected
     | RankFlows
+    | AdapterCounted
+    | Completed
     | StepFinished
     | Evaluated
     | Checkpointed

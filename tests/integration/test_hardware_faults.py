@@ -14,6 +14,7 @@ from ibtestbed.fabric.builtin import TOPOLOGIES
 from ibtestbed.labs.twin import lifecycle
 from tests import fabrics
 from tests.bench import eventually, fault
+from tests.fabrics import equipped
 from tests.rig import Rig, lasting
 from tests.sshcluster import PASSWORD, SshCluster
 from tests.unit.test_limits import SUBNETS
@@ -62,8 +63,7 @@ def rig(cluster):
     )
     cluster.as_root_on("node1", "/usr/local/sbin/sysfs")
     lab = Where([str(hosts)]).cluster().lab()
-    # No workload speaks verbs yet, and none runs here.
-    scope = replace(lab.scope, capabilities=[*lab.scope.capabilities, "verbs"])
+    scope = equipped(lab.scope, has_pyverbs=True)  # No job runs here.
     with closing(Rig(lab, SCENARIOS, cluster.folder / "ansible.log", scope)) as rig:
         yield rig
     cluster.as_root_on("node1", "umount /sys/bus /sys/class")

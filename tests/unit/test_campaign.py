@@ -74,7 +74,7 @@ def plan_of(text, find_scope=scope, only=()):
         ("at: 2s, ", "at: 2s, every: 1s, until: 1s, ", 9, ["later than 'at'"]),
         ("        rate: 1%\n", "", 13, ["missing key 'rate'"]),
         ("name: train", "name: trian", 2, ["'trian'", "mean 'train'"]),
-        ("path: ip", "path: verbs", 3, ["'verbs'", "mean 'ip'"]),
+        ("path: ip", "path: verb", 3, ["'verb'", "mean 'verbs'"]),
         ("completed", "complete", 10, ["'complete'", "mean 'completed'"]),
         ("recovery_s", "recovery", 10, ["'recovery'", "mean 'recovery_s'"]),
         ("{max: 2}", "{max: 2%}", 10, ["'%'"]),

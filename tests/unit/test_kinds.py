@@ -1,7 +1,5 @@
 """Where each kind acts, by which mechanism, and what it refuses."""
 
-from dataclasses import replace
-
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -22,7 +20,7 @@ FABRIC = TOPOLOGIES["leaf-spine"]
 UNIT = "ibtestbed-opensm@0x0000000000000001.service loaded active running"
 
 
-def on_cluster(*faults, path="ip", root=True, programs="tc mlxreg ib_write_bw", can_run=True, **settings):
+def on_cluster(*faults, path="ip", root=True, programs="tc mlxreg ib_write_bw", **settings):
     hosts = [
         fabrics.host(name, {"mlx5_0": guid, "mlx5_1": guid + 1}, SUBNETS, **settings)
         for name, guid in [("gpu1", 1), ("gpu2", 3)]
@@ -31,7 +29,7 @@ def on_cluster(*faults, path="ip", root=True, programs="tc mlxreg ib_write_bw", 
         host.sections.update(programs=programs, uid="0" if root else "1000", pci="mlx5_0 0000:3b:00.0 ib0")
     hosts[0].member.groups["subnet_managers"], hosts[0].sections["units"] = 0, UNIT
     scope = fabrics.scope_of(hosts, master="gpu1")
-    scope = replace(scope, capabilities=[*scope.capabilities, *["verbs"] * can_run])
+    scope = fabrics.equipped(scope, has_pyverbs=True)
     return trials(*faults, find_scope=lambda _: scope, transport={"path": path})[1].faults
 
 
@@ -129,7 +127,7 @@ def test_the_mechanism_on_a_cluster_suits_the_path(entry, path, way, details):
 )
 def test_netem_against_a_verbs_job_is_refused_with_the_nearest_fault_that_works(entry, nearest):
     with pytest.raises(InputError, match=f"verbs traffic bypasses the kernel.*{nearest}"):
-        on_cluster(entry, path="verbs", can_run=False)
+        on_cluster(entry, path="verbs")
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,7 @@ from ibtestbed.fabric.builtin import DEFAULT, TOPOLOGIES
 from ibtestbed.labs.twin.lifecycle import describe, scope
 from ibtestbed.store import records
 from tests import madeup
+from tests.fabrics import equipped
 from tests.madeup import ORIGIN
 
 CUT = "{kind: link_down, target: node1, at: 1s, duration: 1s}"
@@ -29,12 +30,7 @@ def loaded(top="", faults=CUT, own="", find_scope=scope, workload="{steps: 101}"
 
 
 def with_nccl(release):
-    def find_scope(topology):
-        own = scope(topology)
-        equipment = {host: replace(each, has_gpu=True, nccl=release) for host, each in own.equipment.items()}
-        return replace(own, equipment=equipment)
-
-    return find_scope
+    return lambda topology: equipped(scope(topology), has_gpu=True, nccl=release)
 
 
 @pytest.mark.parametrize(

@@ -72,7 +72,12 @@ def test_each_systems_addresses_and_packages(worked_out, system):
     doca_arch = {"x86_64": "x86_64", "aarch64": "arm64-sbsa"}[arch]
 
     assert core["supported"]
-    assert core["packages"] == ["rdma-core", "ibverbs-providers" if is_debian else "libibverbs", *tools]
+    assert core["packages"] == [
+        "rdma-core",
+        "ibverbs-providers" if is_debian else "libibverbs",
+        "python3-pyverbs",
+        *tools,
+    ]
     assert core["python"]["packages"] == ["python3-venv" if is_debian else "python3.11"]
     assert core["grafana"]["url"] == f"https://{'apt' if is_debian else 'rpm'}.grafana.com"
     assert core["influxdb"].get("url") == (None if is_debian else "https://repos.influxdata.com/stable/$basearch/main")

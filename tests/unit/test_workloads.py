@@ -18,14 +18,14 @@ from ibtestbed.fabric.builtin import TOPOLOGIES
 from ibtestbed.labs.twin import lifecycle
 from ibtestbed.store import records
 from ibtestbed.store.runfolder import TrialRecord
+from tests.fabrics import equipped
 
 TOPOLOGY = TOPOLOGIES["leaf-spine"]
 CUT = "{kind: link_down, target: node1, at: 1s, duration: 1s}"
 
 
 def with_gpus(topology):
-    scope = lifecycle.scope(topology)
-    return replace(scope, equipment={name: replace(each, has_gpu=True) for name, each in scope.equipment.items()})
+    return equipped(lifecycle.scope(topology), has_gpu=True)
 
 
 def loaded(workload, more="", scope=lifecycle.scope):
@@ -71,8 +71,6 @@ def test_a_mistake_is_named_with_its_line(workload, message):
     ("workload", "more", "message"),
     [
         ("{}", "transport: {ib_timeout: 14}", "belongs to the path 'verbs'"),
-        ("{}", "transport: {path: verbs}", "needs a GPU"),
-        ("{name: infer, mode: replicas}", "transport: {path: verbs}", "over TCP"),
         (
             "{name: command, command: a}",
             "scenarios: [{name: s, faults: [{kind: silent_corruption, target: a, rate: 1%, at: 1s, duration: 1s}]}]",
@@ -108,11 +106,11 @@ def test_resolved_text(workload):
 def test_with_gpus_nccl_is_given_the_adapter_and_the_timers_and_the_ranks_meet_on_the_management_network():
     lab = lifecycle.describe(TOPOLOGY, None, {})
     lab = replace(lab, hosts={name: replace(host, management_interface="eno1") for name, host in lab.hosts.items()})
-    env = launch_order(lab, trial("{}", "transport: {ib_timeout: 14, retry_count: 0}", with_gpus), 1)["env"]
+    env = launch_order(lab, trial("{}", "transport: {ib_timeout: 14, retry_count: 0}", with_gpus), 1, "token")["env"]
     wanted = {"NCCL_IB_HCA": "=ibsim0:1", "NCCL_IB_TIMEOUT": "14", "NCCL_IB_RETRY_CNT": "0"}
     assert (wanted | {"NCCL_SOCKET_IFNAME": "=eno1", "MASTER_ADDR": "10.0.0.1"}).items() <= env.items()
     assert not {"CUDA_VISIBLE_DEVICES", "NCCL_NET"} & env.keys()
-    env = launch_order(lab, trial("{}", "transport: {path: ip}", with_gpus), 1)["env"]
+    env = launch_order(lab, trial("{}", "transport: {path: ip}", with_gpus), 1, "token")["env"]
     assert (env["NCCL_NET"], env["NCCL_SOCKET_IFNAME"]) == ("Socket", "=ib0")
 
 
@@ -132,7 +130,7 @@ def read(job, lines, rank=0):
 )
 def test_a_verbs_job_that_falls_back(lines, fallback):
     job = trial("{}", "", with_gpus).job
-    said = describe_transport(job, read(job, lines), [])["fallback"]
+    said = describe_transport(job, read(job, lines))["fallback"]
     assert fallback in said if fallback else said is None
 
 
@@ -145,7 +143,7 @@ def test_only_traffic_between_the_ranks_shows_the_network():
         return records.RankFlows(t=0, rank=rank, flows=own)
 
     looks = [look(0, ("ib0", "ib0.1", 50_000), ("eth0", "a file server", 10**9)), look(1, ("ib0", "ib0.0", 50_000))]
-    described = describe_transport(trial("{}").job, [], looks)
+    described = describe_transport(trial("{}").job, looks)
     assert (described["interface"], described["fallback"]) == ("ib0", None)
 
 

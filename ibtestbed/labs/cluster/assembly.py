@@ -11,13 +11,10 @@ from ibtestbed.labs.cluster.survey import Survey, survey_all
 from ibtestbed.labs.inventory import Inventory
 from ibtestbed.labs.lab import Host, Lab, node_variables
 
-_OVER_TCP = (
-    "On the path ip a job uses TCP, which retries with back-off. "
-    "An RDMA queue pair would retry at a fixed interval, then fail."
-)
 _IN_GUESTS = (
     "This ran in the vm lab. SSH, systemd, OpenSM and the InfiniBand tools are real, the adapters and the switch are "
-    "simulated, and the data crosses virtual Ethernet. Its times say nothing about hardware."
+    "simulated, and the data crosses virtual Ethernet. Its queue pairs are Soft-RoCE's, which is not InfiniBand. "
+    "Its times say nothing about hardware."
 )
 
 
@@ -58,7 +55,7 @@ class Cluster:
             hosts={survey.name: _host(survey) for survey in surveys},
             scope=find_scope(fabric.topology, surveys, fabric.masters),
             inventory=self.inventory_of(surveys),
-            caveats=(*([_IN_GUESTS] if settings.lab == "vm" else _caveats(surveys)), _OVER_TCP),
+            caveats=(_IN_GUESTS,) if settings.lab == "vm" else tuple(_caveats(surveys)),
             versions=_versions(surveys),
             lease_s=max(survey.member.settings.lease for survey in surveys),
             link_up_s=90.0,  # A fast link can take half a minute to train.

@@ -20,11 +20,11 @@ _CAPABILITIES = (
     "playbook",
 )
 _OPENSM, _FAILOVER = "/etc/ibtestbed/opensm", "/var/lib/ibtestbed-failover/failover.py"  # Where the roles put them.
-_GUEST_LINK_BPS = 50e6  # Its links have no rate of their own, so a share of one means what it does on the twin.
+_GUEST_LINK_BPS = 50e6  # As the twin's.
 
 
 def capabilities(is_vm: bool) -> tuple[str, ...]:
-    return *_CAPABILITIES, *(["soft_roce"] if is_vm else ["pter", "pter_packets", "pci", "power"])
+    return *_CAPABILITIES, *(["soft_roce", "tap"] if is_vm else ["pter", "pter_packets", "pci", "power"])
 
 
 def outlets(topology: Topology, survey: Survey) -> dict[Port, Outlet]:
@@ -45,9 +45,7 @@ def outlets(topology: Topology, survey: Survey) -> dict[Port, Outlet]:
             interface=interface.name if interface else "",
             address=next(iter(interface.addresses), "") if interface else "",
             pkey=interface.pkey if interface else DEFAULT_PKEY,
-            verbs=("--ib-dev=rxe0", "--gid-index=1")
-            if is_vm
-            else (f"--ib-dev={local.device}", f"--ib-port={local.number}"),
+            verbs=("rxe0", 1, 1) if is_vm else (local.device, local.number, 0),
             pci=functions.get(local.device, ""),
         )
     return found
@@ -78,5 +76,6 @@ def equipment(topology: Topology, survey: Survey, masters: Collection[Port]) -> 
         manager=next(iter(managers), None),
         power=survey.member.settings.power_command if survey.member.login.is_ssh else (),
         failover=(survey.sections["python"], "-IS", _FAILOVER) if fails_over else (),
+        has_pyverbs="pyverbs" in survey.sections["job_python"].partition("\n")[2],
         nccl=tuple(map(int, nccl.groups())) if nccl else (),
     )

@@ -53,6 +53,7 @@ exec(open(os.path.dirname(importlib.util.find_spec("torch").origin) + "/version.
 cuda = torch["cuda"] or ""
 nccl = importlib.metadata.distributions(name="nvidia-nccl-cu" + cuda.split(".")[0])
 build = cuda and " with CUDA " + cuda + "".join(" and NCCL " + each.version for each in nccl)
-print(sys.executable, torch["__version__"] + build, sep="\n")' && break
+verbs = ", and pyverbs" if importlib.util.find_spec("pyverbs") else ""
+print(sys.executable, torch["__version__"] + build + verbs, sep="\n")' && break
 done
 section end

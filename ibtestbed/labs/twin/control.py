@@ -17,6 +17,30 @@ _USAGE = """usage: ibtwin status | wake HOST...
        ibtwin opensm kill|pause|restore|sweep|reroute|show NODE"""
 
 
+def order_wire(wire: Wire, seed: str = "0", *arguments: str) -> str:
+    match arguments:
+        case ["wire", "add", name, port, *settings]:
+            wire.add(name, port, settings, int(seed))
+        case ["wire", "show", name]:
+            return wire.show(name)
+        case ["wire", "remove", name]:
+            wire.remove(name)
+        case _:
+            raise InputError(_USAGE)
+    return "done"
+
+
+def reply(answer: Callable[[], str]) -> bytes:
+    """An exit code, and what to print."""
+    try:
+        code, text = 0, answer()
+    except IbtestbedError as error:
+        code, text = error.exit_code, str(error)
+    except ValueError:
+        code, text = InputError.exit_code, _USAGE
+    return f"{code} {text}\n".encode()
+
+
 def serve(
     wire: Wire,
     links: Links,
@@ -30,12 +54,6 @@ def serve(
                 return json.dumps(status())
             case ["wake", *hosts]:
                 wake(hosts)
-            case ["wire", "add", name, port, *settings]:
-                wire.add(name, port, settings, int(seed))
-            case ["wire", "show", name]:
-                return wire.show(name)
-            case ["wire", "remove", name]:
-                wire.remove(name)
             case ["adapter", "remove" | "rescan" as verb, node]:
                 links.plug(node, verb == "rescan")
             case ["adapter", "show", node]:
@@ -51,18 +69,12 @@ def serve(
             case ["opensm", "show", node]:
                 return managers.show(node)
             case _:
-                raise InputError(_USAGE)
+                return order_wire(wire, seed, *arguments)
         return "done"
 
     class Handler(socketserver.StreamRequestHandler):
         def handle(self) -> None:
-            try:
-                code, text = 0, answer(*self.rfile.read().decode().split("\0"))
-            except IbtestbedError as error:
-                code, text = error.exit_code, str(error)
-            except ValueError:
-                code, text = InputError.exit_code, _USAGE
-            self.wfile.write(f"{code} {text}\n".encode())
+            self.wfile.write(reply(lambda: answer(*self.rfile.read().decode().split("\0"))))
 
     class Server(socketserver.ThreadingUnixStreamServer):
         daemon_threads = True

@@ -66,6 +66,11 @@ class DataPlane:
         with self._guard:
             self._follow_tables(subnet)
 
+    def interface(self, port: Port) -> tuple[str, str | None]:
+        """Its name, and the host whose namespace it is in."""
+        topology = self._topology
+        return layout.interface(topology, port), None if topology.is_switch(port.node) else topology.host_of[port]
+
     def divert(self, port: Port, to_relay: bool) -> None:
         """Swap a switch's port and its relay's in the bridge. Packets that come just then are lost."""
         with self._guard:

@@ -18,6 +18,7 @@ NODE_FOLDERS = Path("/run/ibtestbed")
 # Slow enough that the wire, and not the machine's load, sets a job's pace.
 RATE_SCALE = 4000
 MTU = 4092
+VERBS_NETWORK = 254  # Of the addresses that queue pairs lead to.
 FAILOVER_NETWORK = 255  # Of the addresses that outlive a port.
 PKEY = 0x0010  # Of the partition that IPoIB is in.
 

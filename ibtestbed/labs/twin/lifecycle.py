@@ -44,9 +44,12 @@ def scope(topology: Topology) -> Scope:
         for host in topology.operators
         for rail, port in enumerate(topology.rails(host), 1)
     }
-    equipment = dict.fromkeys(topology.operators, Equipment())
+    plain = Equipment(emulates_verbs=(str(layout.PYTHON), "-P", "-m", "ibtestbed.labs.twin.verbs"))
+    equipment = dict.fromkeys(topology.operators, plain)
     for name in _with_two_ports(topology):
-        equipment[name] = Equipment(failover=(str(layout.PYTHON), "-IS", f"{layout.failover_folder(name)}/failover.py"))
+        equipment[name] = replace(
+            plain, failover=(str(layout.PYTHON), "-IS", f"{layout.failover_folder(name)}/failover.py")
+        )
     for place, name in enumerate(topology.subnet_managers):
         partitions, weights = str(layout.partitions_file(name)), str(layout.weights_file(name))
         manager = Manager("", partitions, topology.job_port(name), not place, weights)
@@ -95,7 +98,6 @@ def describe(topology: Topology, pid: int | None, versions: Mapping[str, str]) -
         "This ran on the twin: OpenSM, the InfiniBand tools, PyTorch and the packets are real, the hardware is not.",
         f"Links run at 1/{layout.RATE_SCALE} of their {topology.rate_gbps:g} Gb/s, and all nodes share one machine's "
         "cores, so compare times with the baseline and not with hardware.",
-        "The job uses TCP, which retries with back-off. An RDMA queue pair would retry at a fixed interval, then fail.",
         "The twin's error counters and PortXmitWait are modelled on what its data plane did.",
     )
     return Lab(

@@ -3,14 +3,13 @@
 import json
 import subprocess
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from ibtestbed.errors import LabError
-from ibtestbed.fabric.topology import Cable, Topology
+from ibtestbed.fabric.topology import Cable, Port, Topology
 from ibtestbed.labs.twin import layout
 from ibtestbed.labs.twin.counters import Counters
-from ibtestbed.labs.twin.dataplane import DataPlane
 from ibtestbed.labs.twin.effects import Effect
 from ibtestbed.labs.twin.programs import batch
 
@@ -18,9 +17,9 @@ from ibtestbed.labs.twin.programs import batch
 class Relays:
     """For one thread at a time."""
 
-    def __init__(self, topology: Topology, plane: DataPlane, counters: Counters) -> None:
+    def __init__(self, topology: Topology, divert: Callable[[Port, bool], None], counters: Counters) -> None:
         self._topology = topology
-        self._plane = plane
+        self._divert = divert
         self._counters = counters
         self._processes: dict[Cable, subprocess.Popen[str]] = {}
 
@@ -32,9 +31,9 @@ class Relays:
                 self._start(cable)
             self._tell(cable, effects)
             if is_new:
-                self._plane.divert(cable.a, True)
+                self._divert(cable.a, True)
             elif cable not in wanted:
-                self._plane.divert(cable.a, False)
+                self._divert(cable.a, False)
                 self._processes.pop(cable).communicate()
                 batch("ip", [f"link del {layout.relay_port(self._topology, cable.a)}"])
 

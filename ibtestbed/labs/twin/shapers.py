@@ -3,7 +3,7 @@
 import json
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from ibtestbed.fabric.rates import lane_gbps
 from ibtestbed.fabric.topology import Cable, Port, Topology
@@ -19,7 +19,10 @@ _FEEDING = 0.1  # Of what the full port sends.
 
 
 class Shapers:
-    def __init__(self, topology: Topology, counters: Counters) -> None:
+    def __init__(
+        self, topology: Topology, counters: Counters, interface: Callable[[Port], tuple[str, str | None]]
+    ) -> None:
+        self._interface = interface
         self._topology = topology
         self._counters = counters
         self._links: dict[Port, float] = {}
@@ -72,7 +75,7 @@ class Shapers:
             self._rates = rates
 
     def _name(self, port: Port) -> str:
-        return layout.interface(self._topology, port)
+        return self._interface(port)[0]
 
     def _host(self, port: Port) -> str | None:
-        return None if self._topology.is_switch(port.node) else self._topology.host_of[port]
+        return self._interface(port)[1]

@@ -2,7 +2,7 @@
 # Run by mmdebstrap inside the new root. The arguments are the InfiniBand tools, then "--", then the packages
 # that provisioning will ask for. A guest has no way out, so these are kept in a repository on its own disk.
 set -eu
-chmod 755 /usr/local/lib/vm-lab/*
+chmod 755 /usr/local/lib/vm-lab/* /usr/local/bin/ibtwin
 while [ "$1" != -- ]; do
     echo "$1" >>/usr/local/lib/vm-lab/tools
     shift
@@ -17,7 +17,7 @@ echo 'deb [trusted=yes] file:/srv/packages ./' >/etc/apt/sources.list
 
 echo '/dev/vdb /opt/python ext4 ro 0 0' >/etc/fstab
 echo '127.0.0.1 localhost' >/etc/hosts
-for number in 1 2; do
+for number in $(seq 8); do
     echo "10.0.0.$number node$number"
     echo "::ffff:10.0.0.$number node$number-mapped" # PyTorch looks its peers up by this address.
 done >>/etc/hosts

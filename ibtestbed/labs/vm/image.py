@@ -19,7 +19,7 @@ _INSTALLED = """linux-image-amd64 systemd-sysv udev dbus libpam-systemd kmod ipr
 apt-utils libumad2sim0"""
 # What the roles install. They are on the disk, but not installed: a guest starts bare.
 _OFFERED = """rdma-core ibverbs-providers ibverbs-utils rdmacm-utils infiniband-diags perftest iputils-ping opensm
-bird2 chrony python3-venv influxdb"""
+python3-pyverbs bird2 chrony python3-venv influxdb"""
 _LIBRARIES = ("torch", "scikit-learn")
 
 
@@ -80,5 +80,6 @@ def _build_python(run: Callable[..., None], venv: Path, pins: list[str]) -> None
     (venv / "pyvenv.cfg").write_text("home = /usr/bin\n")
     target = [f"--target={venv}/lib/python3.11/site-packages", "--python-version=3.11", "--only-binary=:all:"]
     run(sys.executable, "-m", "pip", "install", *target, *pins)
+    (venv / "lib/python3.11/site-packages/pyverbs").symlink_to("/usr/lib/python3/dist-packages/pyverbs")
     run("chmod", "-R", "a+rX", str(venv))
     run("mke2fs", "-q", "-t", "ext4", "-O", "^has_journal", "-d", str(venv), "python.img", "16G")

@@ -14,7 +14,7 @@ from ibtestbed.labs import holder
 from ibtestbed.labs.shell import Shell
 from ibtestbed.labs.twin import requirements
 from ibtestbed.labs.vm import image, qemu
-from ibtestbed.labs.vm.layout import GUESTS, address
+from ibtestbed.labs.vm.layout import address, guests
 from ibtestbed.paths import find_program
 
 # Each Debian package, and a program that shows that it is there.
@@ -33,6 +33,7 @@ PROGRAMS = {
 class Guests:
     inventory: Path
     has_kvm: bool
+    names: tuple[str, ...]
 
     def shell(self, guest: str) -> Shell:
         return Shell(("ssh", "-F", str(self.inventory.with_name("ssh_config")), guest), is_ssh=True)
@@ -40,10 +41,10 @@ class Guests:
 
 def find() -> Guests | None:
     facts = holder.standing("vm")
-    return Guests(holder.slot().folder / "inventory.yml", facts["kvm"]) if facts else None
+    return Guests(holder.slot().folder / "inventory.yml", facts["kvm"], guests(facts["guests"])) if facts else None
 
 
-def up(say: Callable[[str], None]) -> None:
+def up(count: int, say: Callable[[str], None]) -> None:
     requirements.check()
     if platform.machine() != "x86_64":
         raise LabError(f"The vm lab's guests are x86-64, and this machine is {platform.machine()}.")
@@ -53,22 +54,23 @@ def up(say: Callable[[str], None]) -> None:
     kvm = qemu.kvm_works(disks)
     say("Booting the guests." if kvm else "Booting the guests. With no KVM they are emulated, which takes a minute.")
     folder = holder.slot().folder
-    process = holder.start("vm", [str(disks), str(folder), *(["--kvm"] if kvm else [])], lambda: {"kvm": kvm})
+    arguments = [str(count), str(disks), str(folder), *(["--kvm"] if kvm else [])]
+    process = holder.start("vm", arguments, lambda: {"kvm": kvm, "guests": count})
     facts = holder.standing("vm")
     assert facts
-    _write_ssh_config(folder, disks, facts["pid"])
-    (folder / "inventory.yml").write_text(yaml.safe_dump(_inventory(folder), sort_keys=False))
+    _write_ssh_config(guests(count), folder, disks, facts["pid"])
+    (folder / "inventory.yml").write_text(yaml.safe_dump(_inventory(guests(count), folder), sort_keys=False))
     holder.let_go(process)
 
 
-def _write_ssh_config(folder: Path, disks: Path, pid: int) -> None:
+def _write_ssh_config(names: tuple[str, ...], folder: Path, disks: Path, pid: int) -> None:
     """The guests' network is the lab's own, so nothing listens on this machine's."""
 
     def word(path: Path) -> str:
         return '"{}"'.format(str(path).replace("%", "%%"))
 
     (folder / "known_hosts").write_text(f"guest {(disks / 'host_key.pub').read_text()}")
-    lines = [f"Host {guest}\n    HostName {address(guest, 0)}" for guest in GUESTS]
+    lines = [f"Host {guest}\n    HostName {address(guest, 0)}" for guest in names]
     settings = [
         "User lab",
         f"ProxyCommand nsenter --target={pid} --user --net --preserve-credentials socat - TCP:%h:%p,nodelay",
@@ -82,8 +84,8 @@ def _write_ssh_config(folder: Path, disks: Path, pid: int) -> None:
     (folder / "ssh_config").write_text("\n".join([*lines, "Host *", *(f"    {line}" for line in settings), ""]))
 
 
-def _inventory(folder: Path) -> dict[str, object]:
-    first = GUESTS[0]
+def _inventory(names: tuple[str, ...], folder: Path) -> dict[str, object]:
+    first = names[0]
     hosts = {
         guest: {
             "ibtestbed_ipoib_interfaces": [{"name": "ib0", "address": f"{address(guest, 1)}/24"}],
@@ -91,7 +93,7 @@ def _inventory(folder: Path) -> dict[str, object]:
                 {"ibtestbed_clock_clients": ["10.0.0.0/24"]} if guest == first else {"ibtestbed_clock_servers": [first]}
             ),
         }
-        for guest in GUESTS
+        for guest in names
     }
     variables = {
         "ansible_ssh_common_args": shlex.join(["-F", str(folder / "ssh_config")]),

@@ -23,7 +23,7 @@ def kvm_works(image: Path) -> bool:
     return False
 
 
-def guest_command(guest: str, taps: list[str], kvm: bool) -> list[str]:
+def guest_command(guest: str, kvm: bool) -> list[str]:
     """To be run in the image's folder. What a guest writes lasts through its reboots, and ends with QEMU."""
     kernel = f"root=/dev/vda rw console=ttyS0 quiet net.ifnames=0 panic=1 systemd.hostname={guest}"
     kernel += " mitigations=off norandmaps"  # QEMU translates a library again at each new address.
@@ -31,9 +31,9 @@ def guest_command(guest: str, taps: list[str], kvm: bool) -> list[str]:
     argv += ["-serial", "stdio", "-device", "virtio-rng-pci"]
     argv += ["-drive", "file=root.img,format=raw,if=virtio,snapshot=on"]
     argv += ["-drive", "file=python.img,format=raw,if=virtio,readonly=on"]
-    for network, tap in enumerate(taps):
+    for network, tap in enumerate(layout.taps(guest)):
         # With no offload, the counters see packets of the size that a cable carries.
         argv += ["-netdev", f"tap,id=n{network},ifname={tap},script=no,downscript=no,vnet_hdr=off"]
-        mac = f"52:54:00:00:{network:02x}:{layout.GUESTS.index(guest) + 1:02x}"
+        mac = f"52:54:00:00:{network:02x}:{layout.number(guest):02x}"
         argv += ["-device", f"virtio-net-pci,netdev=n{network},mac={mac},romfile="]
     return argv

@@ -9,7 +9,7 @@ bit_errors: error_type_admin=2,ber_mantissa={{ site.mantissa }},ber_exp={{ site.
 spoiler: "{{ site.agent + ['pter', site.parameters.rate, site.device, site.number, '--'] + mlxreg }}"
 
 ways:
-  wire:
+  wire: &wire
     mechanism: "{{ on_the_twin }} on the twin's cable"
     emulated: true
     inject: "{{ ['ibtwin', 'wire', 'add', site.id, site.port] + words }}"
@@ -17,6 +17,9 @@ ways:
     read: [ibtwin, wire, show, "{{ site.id }}"]
     injected: ^in place
     reverted: ^absent$
+  tap:
+    <<: *wire
+    mechanism: "{{ on_the_twin }} on the guest's cable"
   netem:
     mechanism: "{{ 'tbf' if 'rate' in settings else 'netem' }}"
     inject: "{{ site.agent + ['netem', 'add', site.id, site.interface] + words }}"

@@ -46,6 +46,26 @@
         state: absent
       when: ibtestbed_python_wheels != ''
 
+# pyverbs is not on PyPI, and must match the system's rdma-core.
+- name: Look for the system's pyverbs
+  ansible.builtin.stat:
+    path: "{{ ibtestbed_python_pyverbs }}"
+  register: ibtestbed_python_found
+
+- name: Find the environment's packages
+  ansible.builtin.find:
+    paths: "{{ ibtestbed_python_folder }}/lib"
+    file_type: directory
+  register: ibtestbed_python_libraries
+  when: ibtestbed_python_found.stat.exists
+
+- name: Lend pyverbs to the environment
+  ansible.builtin.file:
+    src: "{{ ibtestbed_python_pyverbs }}"
+    dest: "{{ item }}/site-packages/pyverbs"
+    state: link
+  loop: "{{ ibtestbed_python_libraries.files | default([]) | map(attribute='path') | list }}"
+
 - name: Check that PyTorch is a CUDA build
   when: ibtestbed_python_device == 'cuda' and not ansible_check_mode
   block:

@@ -9,3 +9,6 @@ ibtestbed_python_pip: ["{{ ibtestbed_python_folder }}/bin/python", -m, pip, --di
 ibtestbed_python_sources: >-
   {{ ['--no-index', '--find-links=%s/wheels' % ibtestbed_python_folder] if ibtestbed_python_wheels
   else ['--extra-index-url=' ~ ibtestbed_python_index] if ibtestbed_python_index else [] }}
+
+# Only on Debian and Ubuntu is the environment made from the Python that pyverbs is built for.
+ibtestbed_python_pyverbs: /usr/lib/python3/dist-packages/pyverbs

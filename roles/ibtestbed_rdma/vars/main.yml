@@ -6,7 +6,7 @@ ibtestbed_rdma_tools:
   RedHat: [libibverbs-utils, librdmacm-utils, infiniband-diags, perftest]
 ibtestbed_rdma_stacks:
   rdma-core:
-    packages: [rdma-core, "{{ 'ibverbs-providers' if ibtestbed_rdma_is_debian else 'libibverbs' }}"]
+    packages: [rdma-core, "{{ 'ibverbs-providers' if ibtestbed_rdma_is_debian else 'libibverbs' }}", python3-pyverbs]
   mlnx_ofed:
     version: 24.10-3.2.5.0
     packages: [mlnx-ofed-basic]
