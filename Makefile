@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo setup test test-slow lint test-vm test-install soak bench dev-setup
+.PHONY: demo setup test test-slow lint test-vm test-install soak bench fidelity docs dev-setup
 
 demo: setup
 	$(BIN)/ibtestbed run demo
@@ -35,10 +35,18 @@ test-install: dev-setup
 soak: dev-setup
 	$(BIN)/pytest -m soak
 
-bench: setup
+bench: dev-setup
 	$(BIN)/python benchmarks/run.py
 	$(BIN)/python benchmarks/sweeps.py
 	$(BIN)/python benchmarks/protection.py
+	$(BIN)/python benchmarks/analysis.py
+
+fidelity: setup
+	$(if $(INVENTORY),,$(BIN)/ibtestbed setup --vm)
+	$(BIN)/python benchmarks/fidelity.py $(if $(INVENTORY),--inventory "$$INVENTORY") $(FIDELITY)
+
+docs: .venv/.installed-dev
+	$(BIN)/mkdocs build --strict
 
 dev-setup: .venv/.installed-dev
 	$(BIN)/ibtestbed setup --tests

@@ -11,7 +11,7 @@ from driver import start_run, sweeping_twin
 from rich.console import Console
 from rich.table import Table
 
-from ibtestbed.analysis.measures import summarise
+from ibtestbed.analysis.conclusions import analyse
 from ibtestbed.analysis.summary import TrialSummary
 from ibtestbed.analysis.timeline import Timeline, build_timeline
 from ibtestbed.store.runfolder import RunFolder
@@ -26,7 +26,7 @@ def run(folder: Path, steps: int, **campaign: object) -> tuple[list[TrialSummary
         assert start_run(folder, steps, **campaign).wait() == 0
     info = RunFolder(folder).info()
     timelines = [build_timeline(record, info.plan.topology) for record in RunFolder(folder).trials(info)]
-    return summarise(info, timelines).trials, timelines
+    return analyse(RunFolder(folder)).trials, timelines
 
 
 def stalls(work: Path) -> list[Row]:

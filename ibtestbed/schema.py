@@ -31,9 +31,9 @@ class Section(BaseModel):
                 if key[:1].isdigit() and value is None:
                     hint = " (write decimals with a point)"
                 raise MistakeError(unknown("key", key, cls.model_fields) + hint, key)
-            if isinstance(value, dict) and "sweep" in value:
+            if isinstance(value, dict) and {"sweep", "search"} & value.keys() and key != "env":
                 raise MistakeError(
-                    "only a setting of a fault, a workload, a transport or a protection can be swept", key
+                    "only a setting of a fault, a workload, a transport or a protection can be swept or searched", key
                 )
         # A key with nothing after it is as if it were left out.
         return {key: value for key, value in data.items() if value is not None}

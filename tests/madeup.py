@@ -1,7 +1,11 @@
 """Made-up trials: 4 ranks that each take 25 samples a step, so 100 samples a step in all."""
 
+import json
 from dataclasses import replace
 
+from ibtestbed.analysis.conclusions import summarise
+from ibtestbed.analysis.digest import digest
+from ibtestbed.analysis.timeline import build_timeline
 from ibtestbed.campaign.load import load
 from ibtestbed.fabric.topology import Port
 from ibtestbed.labs.twin.lifecycle import scope
@@ -12,9 +16,9 @@ ORIGIN = 1000.0
 FAULT = "{kind: link_down, target: 'leaf1:5', at: 2s, duration: 3s}"
 
 
-def plan(faults=FAULT, steps=101, expect="null", name="cut"):
+def plan(faults=FAULT, steps=101, expect="null", name="cut", repeats=1):
     text = f"name: t\nworkload: {{steps: {steps}}}\nscenarios: [{{name: {name}, faults: [{faults}], expect: {expect}}}]"
-    return load(text.encode(), "t.yml", scope).plan
+    return load(text.encode(), "t.yml", scope, repeats=repeats).plan
 
 
 def info(plan):
@@ -75,8 +79,29 @@ def write(path, plan, *made):
     folder = RunFolder(path)
     folder.create(info(plan), "", {})
     for each in made:
-        writer = folder.start_trial(each.trial)
-        for item in [*each.events, *each.samples]:
-            writer.write(item)
-        writer.close()
+        keep(folder, each)
     return folder
+
+
+def keep(folder, made):
+    writer = folder.start_trial(made.trial)
+    for item in [*made.events, *made.samples]:
+        writer.write(item)
+    writer.close()
+
+
+def study(path, name="cut", repeats=3, expect="{stall_s: {max: 2}}"):
+    """A run with outages of 1 s and 3 s, each of which stalls the job for as long."""
+    own = plan(FAULT.replace("3s", "{sweep: [1s, 3s]}"), name=json.dumps(name), expect=expect, repeats=repeats)
+    made = []
+    for trial in own.trials:
+        outages_s = [fault.duration_s for fault in trial.faults]
+        steps_s = [0.1] * 20 + [sum(outages_s) + 0.1 + trial.repeat / 100] + [0.1] * 79
+        made.append(with_traffic(record(trial, steps_s, [cut(2, each) for each in outages_s]), {"leaf1:1"}))
+    return write(path, own, *made)
+
+
+def summary(plan, *made):
+    timelines = {each.trial.id: build_timeline(each, plan.topology) for each in made}
+    read = [digest(each, timelines.get(each.trial.baseline_id), plan.topology) for each in timelines.values()]
+    return summarise(info(plan), read)

@@ -28,7 +28,7 @@ _WAIT_FOR_EVER = 7  # For a peer that has no buffer ready, as NCCL does.
 
 _PIECE_BYTES = 1 << 18  # The longest message.
 _SLOTS = 8  # Buffers that wait for messages. One more is for sending.
-_POLL_S = 0.0002
+_LEAST_PAUSE_S, _MOST_PAUSE_S = 0.0005, 0.02  # Between polls. A stalled rank leaves its core to others.
 
 
 class Ring:
@@ -109,11 +109,12 @@ class Ring:
         return result
 
     def _poll(self, deadline: float) -> None:
+        began = time.monotonic()
         while not (completions := self._queue.poll()[1]):
             if time.monotonic() > deadline:
                 self.report()
                 raise TimeoutError(f"Timed out waiting {self._timeout_s * 1000:.0f}ms for an all-reduce over verbs")
-            time.sleep(_POLL_S)
+            time.sleep(min(max((time.monotonic() - began) / 4, _LEAST_PAUSE_S), _MOST_PAUSE_S))
         status = completions[0].status
         name = _STATUSES.get(status, f"status {status}")
         self._statuses[name] += 1

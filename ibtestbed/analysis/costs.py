@@ -2,13 +2,15 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from statistics import fmean, median
 from typing import Any
 
 from scipy.special import lambertw
 
-from ibtestbed.analysis.summary import Projected, Projection, ProtectionCost, TrialSummary
-from ibtestbed.campaign.plan import BASELINE
+from ibtestbed.analysis import statistics
+from ibtestbed.analysis.summary import Projected, Projection, ProtectionCost, Saving, TrialSummary, grouped
+from ibtestbed.campaign.plan import BASELINE, Plan
 
 _HOUR_S, _YEAR_S, _MONTH_S = 3600, 365.25 * 86400, 30 * 86400
 
@@ -20,11 +22,8 @@ def side_by_side(trials: Sequence[TrialSummary], figures: Figures) -> list[Prote
     if not figures and all(trial.protection == "none" for trial in trials):
         return []
     by_id = {trial.id: trial for trial in trials if trial.valid}
-    groups: dict[str, list[TrialSummary]] = {}
-    for trial in by_id.values():
-        groups.setdefault(trial.title, []).append(trial)
     rows = []
-    for title, own in groups.items():
+    for title, own in grouped(trial for trial in by_id.values() if not trial.search).items():
         node_hours = fmean(len(each.workload["nodes"]) * each.duration_s for each in own) / _HOUR_S
         times = [each.time_to_accuracy_s for each in own]
         rows.append(
@@ -41,6 +40,39 @@ def side_by_side(trials: Sequence[TrialSummary], figures: Figures) -> list[Prote
             )
         )
     return rows
+
+
+def savings(trials: Sequence[TrialSummary], plan: Plan) -> list[Saving]:
+    """Each protected trial is paired with the unprotected one that had the same job, faults and seed."""
+    by_id = {trial.id: trial for trial in trials if trial.valid}
+    faulted = [trial for trial in by_id.values() if trial.faults and not trial.search]
+
+    planned = {trial.id: trial for trial in plan.trials}
+
+    def recipe(trial: TrialSummary) -> str:
+        own = planned[trial.id]
+        return repr([replace(own.job, protection={}), own.workload_seed, [fault.text for fault in own.faults]])
+
+    bare = {recipe(trial): trial for trial in faulted if trial.protection == "none"}
+    found = []
+    for title, own in grouped(trial for trial in faulted if trial.protection != "none").items():
+        pairs = [(bare[recipe(trial)], trial) for trial in own if recipe(trial) in bare]
+        losses = [[_time_lost_s(each, by_id.get(each.baseline_id)) for each in pair] for pair in pairs]
+        if saved := [without - with_it for without, with_it in losses if without is not None and with_it is not None]:
+            test = statistics.paired(saved, 0.01)
+            found.append(
+                Saving(
+                    title=title,
+                    protection=own[0].protection,
+                    unprotected_title=pairs[0][0].title,
+                    rescued=sum(with_it.finished and not without.finished for without, with_it in pairs),
+                    repeats=len(saved),
+                    estimate=test.mean,
+                    low=test.low,
+                    high=test.high,
+                )
+            )
+    return found
 
 
 def project(trials: Sequence[TrialSummary], figures: Figures) -> Projection | None:

@@ -34,6 +34,14 @@ def job_paths(timeline: Timeline, topology: Topology, at_s: float) -> Paths:
     return {(source, to): path(source, to) for source, to in permutations(timeline.trial.job.nodes, 2)}
 
 
+def changed_paths(
+    timeline: Timeline, topology: Topology, fault: FaultHistory
+) -> dict[tuple[str, str], tuple[list[Port] | None, list[Port] | None]]:
+    """Each as it was when the fault began, and at its end."""
+    before, after = (job_paths(timeline, topology, at_s) for at_s in (fault.phases_s["started"], fault.last_moment_s))
+    return {pair: (before.get(pair), path) for pair, path in after.items() if path != before.get(pair)}
+
+
 def cables_on(paths: Iterable[list[Port] | None], topology: Topology) -> set[Cable]:
     return {topology.cable_at[port] for path in paths for port in path or ()}
 
@@ -45,7 +53,7 @@ def is_exposed(timeline: Timeline, topology: Topology, fault: FaultHistory) -> b
     started_s, last_s = fault.phases_s["started"], fault.last_moment_s
     # On a shared fabric, other cables may carry far more than the job does.
     # A light job sends far more as it starts than it ever does again.
-    peaks = (own.rates()[own.at_s[1:] >= LOOK_BACK_S].max(initial=0) for own in _own(timeline, topology))
+    peaks = (own.rates[own.at_s[1:] >= LOOK_BACK_S].max(initial=0) for own in _own(timeline, topology))
     least = _LEAST_SHARE * float(max(peaks, default=0.0))
     for start_s, end_s in [(started_s - LOOK_BACK_S, started_s), (started_s, last_s)]:
         busy = {cable for cable, traffic in timeline.traffic.items() if traffic.rate(start_s, end_s) > least}

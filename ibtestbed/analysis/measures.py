@@ -1,61 +1,20 @@
 """Sets each trial against its baseline."""
 
-from dataclasses import asdict, replace
+from dataclasses import asdict
 
 import numpy as np
 
-from ibtestbed.analysis import costs, progress
-from ibtestbed.analysis.expectations import check
+from ibtestbed.analysis import progress
 from ibtestbed.analysis.exposure import is_exposed, stayed
-from ibtestbed.analysis.integrity import integrity
+from ibtestbed.analysis.integrity import Result, integrity
+from ibtestbed.analysis.outages import outage_s
 from ibtestbed.analysis.requests import ranked
-from ibtestbed.analysis.summary import FaultSummary, Latency, Recovery, Summary, TrialSummary
+from ibtestbed.analysis.summary import FaultSummary, Latency, Recovery, TrialSummary
 from ibtestbed.analysis.timeline import FaultHistory, Timeline
 from ibtestbed.analysis.verdicts import Verdicts
 from ibtestbed.fabric.topology import Topology
-from ibtestbed.store.records import RunInfo
 
 _TARGET_SHARE = 0.95  # Of the baseline's final accuracy.
-
-
-def summarise(info: RunInfo, timelines: list[Timeline]) -> Summary:
-    baselines = {each.trial.id: each for each in timelines if each.trial.is_baseline and each.progress.completed}
-    trials = {
-        each.trial.id: summarise_trial(each, baselines.get(each.trial.baseline_id), info.plan.topology)
-        for each in timelines
-    }
-    for trial_id in _unrepeatable(timelines, list(baselines.values())):
-        trials[trial_id] = replace(trials[trial_id], integrity="unknown")
-    checks = [
-        check(expectation, trial, trials[trial.baseline_id] if trial.baseline_id in baselines else None)
-        for trial in trials.values()
-        for expectation in info.plan.expectations.get(trial.scenario, ())
-        if trial.valid
-    ]
-    return Summary(
-        run=info.id,
-        campaign=info.plan.name,
-        lab=info.lab,
-        trials_planned=len(info.plan.trials),
-        trials=list(trials.values()),
-        expectations=checks,
-        protections=costs.side_by_side(list(trials.values()), info.plan.cost),
-        projection=costs.project(list(trials.values()), info.plan.cost),
-    )
-
-
-def _unrepeatable(timelines: list[Timeline], baselines: list[Timeline]) -> list[str]:
-    """The trials whose baselines differ among themselves, though only their time limits and protections do."""
-
-    def recipe(timeline: Timeline) -> object:
-        job = replace(timeline.trial.job, timeout_s=0, hang_limit_s=0, ib_timeout=0, retry_count=0, protection={})
-        return job, timeline.trial.workload_seed
-
-    firsts: dict[object, Timeline] = {}
-    for baseline in baselines:
-        firsts.setdefault(recipe(baseline), baseline)
-    unlike = {recipe(each) for each in baselines if integrity(each, firsts[recipe(each)]) != "identical"}
-    return [each.trial.id for each in timelines if recipe(each) in unlike]
 
 
 def summarise_trial(timeline: Timeline, baseline: Timeline | None, topology: Topology) -> TrialSummary:
@@ -93,7 +52,7 @@ def summarise_trial(timeline: Timeline, baseline: Timeline | None, topology: Top
         cause_rank=failure.rank if failure else None,
         cause_text=failure.text if failure else None,
         stacks=timeline.stacks,
-        integrity=integrity(timeline, baseline),
+        integrity=integrity(Result.of(timeline), Result.of(baseline) if baseline else None),
         accuracy=_accuracy(timeline),
         held_out_loss=timeline.steps.held_out_losses(0).final if own.completed else None,
         target_accuracy=target,
@@ -118,6 +77,9 @@ def summarise_trial(timeline: Timeline, baseline: Timeline | None, topology: Top
         faults=faults,
         detections=verdicts.detections(),
         false_alarms=verdicts.false_alarms(),
+        recovery_at_least_s=_recovery_at_least_s(timeline, faults, reference),
+        outage_s=outage_s(timeline, topology),
+        search=trial.search,
         **asdict(_worst(recoveries, own.completed)),
     )
 
@@ -201,6 +163,20 @@ def _recovery(timeline: Timeline, fault: FaultHistory, baseline: progress.Progre
         recovery_after_revert_s=None if reverted_s is None else max(0.0, started_s + recovery_s - reverted_s),
         recovery_status="recovered" if recovery_s else "unaffected",
     )
+
+
+def _recovery_at_least_s(
+    timeline: Timeline, faults: list[FaultSummary], baseline: progress.Progress | None
+) -> float | None:
+    """For a job that lived, its last windows may have been the first healthy ones."""
+    starts_s = [fault.started_s or 0.0 for fault in faults if fault.recovery_status == "censored"]
+    if not baseline or not starts_s:
+        return None
+    own = timeline.progress
+    end_s = (
+        own.end_s - progress.RecoveryRule.of(baseline).span_s if own.completed else progress.horizon_s(own, baseline)
+    )
+    return max(0.0, end_s - min(starts_s), *(fault.recovery_s or 0.0 for fault in faults))
 
 
 def _worst(recoveries: list[Recovery], completed: bool) -> Recovery:

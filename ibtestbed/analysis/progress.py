@@ -83,6 +83,11 @@ class RecoveryRule:
         median, low = np.median(rates), np.percentile(rates, 5)
         return cls(window_s, float(np.clip(low, _WIDEST_SHARE * median, _HEALTHY_SHARE * median)))
 
+    @property
+    def span_s(self) -> float:
+        """How long it takes to be seen."""
+        return _WINDOWS_IN_A_ROW * self.window_s
+
     def recovery_s(self, trial: Progress, injected_s: float) -> float | None:
         """None if the trial ended first."""
         in_a_row = 0

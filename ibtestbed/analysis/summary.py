@@ -1,13 +1,19 @@
 """The contents of ``summary.json``. These fields are a stored format."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from functools import cached_property
+from typing import Any, Literal
 
 from ibtestbed.campaign.expect import Cause, Integrity, Outcome, RecoveryStatus
 from ibtestbed.campaign.plan import title
 
 FORMAT = 1
 ANALYSIS_VERSION = 1  # Raised when a definition changes.
+
+SearchStatus = Literal["found", "holds_throughout", "broken_throughout", "not_monotonic", "unknown"]
+# `lost`: the fault left no value to compare, in most repeats.
+Verdict = Literal["worse", "better", "not_shown", "too_few", "lost"]
 
 
 @dataclass(frozen=True)
@@ -137,10 +143,19 @@ class TrialSummary(Recovery):
     faults: list[FaultSummary]
     detections: list[Detection] = field(default_factory=list)
     false_alarms: dict[str, int] = field(default_factory=dict)  # By detector.
+    recovery_at_least_s: float | None = None  # Where it is censored.
+    outage_s: float | None = None
+    search: str | None = None
 
     @property
     def title(self) -> str:
         return title(self.scenario, self.point)
+
+    @property
+    def job(self) -> str:
+        """Enough to tell the kinds of work apart."""
+        words = [self.workload[key] for key in ("name", "model", "parallelism", "mode") if key in self.workload]
+        return ", ".join(words)
 
     @property
     def finished(self) -> bool:
@@ -195,6 +210,77 @@ class Check:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Interval:
+    """A mean over repeats, with its 95% interval. An end is null where the data do not bound it."""
+
+    repeats: int
+    estimate: float | None = None
+    low: float | None = None
+    high: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Effect(Interval):
+    """Of one scenario and point on one measure, against each repeat's own baseline."""
+
+    title: str
+    workload: str
+    measure: str
+    scale: Literal["difference", "ratio"]
+    baseline: float | None
+    missing: int = 0  # Valid repeats with no value, which are not among `repeats`.
+    censored: int = 0
+    median: float | None = None  # Kaplan and Meier's, for recovery.
+    p: float | None = None
+    p_adjusted: float | None = None
+    verdict: Verdict = "too_few"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Saving(Interval):
+    """The time that a protection saved, against the same scenario and point with none."""
+
+    title: str
+    protection: str
+    unprotected_title: str
+    rescued: int  # Repeats that finished only with it.
+
+
+@dataclass(frozen=True)
+class Probe:
+    trial: str
+    rung: int
+    value: float
+    typed: str
+    held: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class BreakingPoint:
+    title: str
+    scenario: str
+    key: str
+    status: SearchStatus
+    confirmed: bool
+    low: float
+    high: float
+    typed: tuple[str, str]
+    holds_below: bool
+    probes: list[Probe]
+
+
+@dataclass(frozen=True, kw_only=True)
+class RetryLine:
+    """Where outages began to kill the job, under one setting of its queue pairs."""
+
+    ib_timeout: int
+    retry_count: int
+    budget_s: float
+    longest_survived_s: float | None
+    shortest_fatal_s: float | None
+
+
+@dataclass(frozen=True, kw_only=True)
 class Summary:
     format: int = FORMAT
     analysis_version: int = ANALYSIS_VERSION
@@ -206,13 +292,52 @@ class Summary:
     expectations: list[Check]
     protections: list[ProtectionCost] = field(default_factory=list)
     projection: Projection | None = None
+    effects: list[Effect] = field(default_factory=list)
+    savings: list[Saving] = field(default_factory=list)
+    searches: list[BreakingPoint] = field(default_factory=list)
+    retry_lines: list[RetryLine] = field(default_factory=list)
 
+    @cached_property
+    def by_id(self) -> dict[str, TrialSummary]:
+        return {trial.id: trial for trial in self.trials}
+
+    @cached_property
     def by_title(self) -> dict[str, list[TrialSummary]]:
-        """Each point of a sweep is apart."""
-        groups: dict[str, list[TrialSummary]] = {}
+        """Each point of a sweep is apart. A search's trials are left out."""
+        return {title: trials for title, trials in self.groups.items() if not trials[0].search}
+
+    @cached_property
+    def groups(self) -> dict[str, list[TrialSummary]]:
+        """All the trials: by title, and a search's under its own."""
+        found: dict[str, list[TrialSummary]] = {}
         for trial in self.trials:
-            groups.setdefault(trial.title, []).append(trial)
-        return groups
+            found.setdefault(trial.search or trial.title, []).append(trial)
+        return found
+
+    @cached_property
+    def checks_of(self) -> dict[str, list[Check]]:
+        """By trial."""
+        found: dict[str, list[Check]] = {trial.id: [] for trial in self.trials}
+        for check in self.expectations:
+            found[check.trial].append(check)
+        return found
+
+    @cached_property
+    def effects_of(self) -> dict[str, dict[str, Effect]]:
+        """By title, and then by measure."""
+        found: dict[str, dict[str, Effect]] = {}
+        for effect in self.effects:
+            found.setdefault(effect.title, {})[effect.measure] = effect
+        return found
 
     def baseline_of(self, trial: TrialSummary) -> TrialSummary | None:
-        return next((each for each in self.trials if each.id == trial.baseline_id and each.valid), None)
+        baseline = self.by_id.get(trial.baseline_id)
+        return baseline if baseline and baseline.valid else None
+
+
+def grouped(trials: Iterable[TrialSummary]) -> dict[str, list[TrialSummary]]:
+    """By title."""
+    groups: dict[str, list[TrialSummary]] = {}
+    for trial in trials:
+        groups.setdefault(trial.title, []).append(trial)
+    return groups

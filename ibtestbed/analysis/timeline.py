@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import pairwise
+from itertools import pairwise, starmap
 from typing import Any, TypeVar
 
 import numpy as np
@@ -14,12 +14,12 @@ from ibtestbed.analysis.failovers import Failovers
 from ibtestbed.analysis.progress import Floats, Progress
 from ibtestbed.analysis.requests import Requests
 from ibtestbed.analysis.steps import Steps
-from ibtestbed.analysis.transport import describe_transport
+from ibtestbed.analysis.transport import TELLING, describe_transport
 from ibtestbed.campaign.expect import Outcome
 from ibtestbed.campaign.plan import PlannedFault, Trial
 from ibtestbed.diagnosis.cases import Case
 from ibtestbed.diagnosis.job import slowdowns
-from ibtestbed.fabric.counters import increase
+from ibtestbed.fabric.counters import data_gain
 from ibtestbed.fabric.topology import Cable, Topology
 from ibtestbed.store import records
 from ibtestbed.store.runfolder import TrialRecord
@@ -58,9 +58,12 @@ class Traffic:
         first, last = np.interp([start_s, end_s], self.at_s, self.total_bytes)
         return float(last - first) / (end_s - start_s) if end_s > start_s else 0.0
 
+    @cached_property
     def rates(self) -> Floats:
         """Up to each reading but the first. Two readings that are close together would give a false peak."""
-        return np.array([self.rate(min(start, end - _LEAST_SPAN_S), end) for start, end in pairwise(self.at_s)])
+        starts_s = np.minimum(self.at_s[:-1], (ends_s := self.at_s[1:]) - _LEAST_SPAN_S)
+        gains = self.total_bytes[1:] - np.interp(starts_s, self.at_s, self.total_bytes)
+        return np.asarray(gains / (ends_s - starts_s))
 
 
 @dataclass(frozen=True)
@@ -90,7 +93,7 @@ class Timeline:
     @cached_property
     def peak_rate(self) -> float:
         """Of the busiest cable, in bytes a second."""
-        return max((float(traffic.rates().max(initial=0)) for traffic in self.traffic.values()), default=0.0)
+        return max((float(traffic.rates.max(initial=0)) for traffic in self.traffic.values()), default=0.0)
 
     def routing_at(self, at_s: float) -> records.Routing | None:
         """As last read before that moment."""
@@ -98,8 +101,12 @@ class Timeline:
 
 
 def build_timeline(record: TrialRecord, topology: Topology) -> Timeline:
+    by_kind: defaultdict[type, list[Any]] = defaultdict(list)
+    for event in record.events:
+        by_kind[type(event)].append(event)
+
     def every(kind: type[_Event]) -> list[_Event]:
-        return [event for event in record.events if isinstance(event, kind)]
+        return by_kind[kind]
 
     job = record.trial.job
     launched = next(iter(every(records.JobLaunched)), record.events[0]).t
@@ -137,7 +144,7 @@ def build_timeline(record: TrialRecord, topology: Topology) -> Timeline:
         origin=origin,
         steps=steps,
         requests=requests,
-        transport=describe_transport(job, record.events),
+        transport=describe_transport(job, [event for kind in TELLING for event in by_kind[kind]]),
         failure=failure,
         stacks={each.rank: each.text for each in sorted(every(records.RankStack), key=lambda each: each.rank)},
         weights=[each for _, each in sorted({each.rank: each for each in every(records.Weights)}.items())],
@@ -180,9 +187,6 @@ def _traffic(samples: list[records.PortSample], topology: Topology, origin: floa
             readings[cable].append(sample)
     traffic = {}
     for cable, series in readings.items():
-        gains = [
-            sum(increase(before.counters[way], after.counters[way]) for way in ("port_xmit_data", "port_rcv_data"))
-            for before, after in zip([series[0], *series], series, strict=False)
-        ]
+        gains = [0, *starmap(data_gain, pairwise(sample.counters for sample in series))]
         traffic[cable] = Traffic(np.array([sample.t - origin for sample in series]), np.cumsum(gains, dtype=float))
     return traffic

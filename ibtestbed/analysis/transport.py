@@ -8,6 +8,7 @@ from ibtestbed.campaign.plan import Job
 from ibtestbed.fabric.retries import budget_s
 from ibtestbed.store.records import AdapterCounted, Completed, Event, RankConnected, RankFlows
 
+TELLING = (RankConnected, RankFlows, AdapterCounted, Completed)
 _LEAST_BYTES = 16_000  # Less may be no more than the ranks' greetings.
 
 

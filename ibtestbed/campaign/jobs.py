@@ -25,7 +25,8 @@ def parts(campaign: Campaign) -> tuple[Workload, Transport, Protection]:
         folder = PurePath(campaign.workload.folder or "", own.workload.folder)
         workload = workload.model_copy(update={"folder": str(folder)})
     protection = own.protection if own and own.protection else campaign.protection
-    return workload, _over(campaign.transport, own.transport if own else None), protection
+    transport = own.transport if own else None
+    return workload, _over(campaign.transport.beneath(transport), transport), protection
 
 
 def _over(base: _Part, override: _Part | None) -> _Part:

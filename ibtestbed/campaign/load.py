@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import PurePath
 from typing import Any
 
@@ -15,7 +16,7 @@ from ibtestbed.campaign.document import read_document
 from ibtestbed.campaign.jobs import parts
 from ibtestbed.campaign.model import Campaign
 from ibtestbed.campaign.plan import Plan
-from ibtestbed.campaign.planner import choose, make_plan
+from ibtestbed.campaign.planner import Planner, choose
 from ibtestbed.errors import InputError, unknown
 from ibtestbed.fabric import builtin, hosts
 from ibtestbed.fabric.scope import Scope
@@ -30,6 +31,7 @@ class Loaded:
     campaign: Campaign  # With the first value of each sweep.
     plan: Plan
     resolved_text: str  # It loads to the same plan.
+    planner: Planner
 
 
 def load(
@@ -40,29 +42,31 @@ def load(
     is_own_kind: Callable[[str], bool] = lambda _: False,
     home: str = ".",
     find_topology: Callable[[str], Topology] = builtin.named,
+    repeats: int | None = None,
 ) -> Loaded:
     """The lab is asked for its scope only once the file itself is sound. Paths count from the folder ``home``."""
     document = read_document(content, source)
     data: Any = document.data
+    if repeats is not None and isinstance(data, dict):
+        data = data | {"repeats": repeats}
     number = None
     try:
         axes = sweeps.find_axes(data)
         first = sweeps.with_values(data, {place: each[0] for own in axes.values() for place, each in own.items()})
-        campaign = Campaign.model_validate(first, context=is_own_kind)
-        points = []
+        read = partial(Campaign.model_validate, context=is_own_kind)
+        campaign = read(first)
+        points: list[sweeps.Point] = []
         for number, own in axes.items():
-            for typed in sweeps.each_choice(own):
-                chosen = sweeps.with_values(first, typed)
-                chosen = chosen | {"scenarios": [] if number is None else [chosen["scenarios"][number]]}
-                points.append(sweeps.Point(number, Campaign.model_validate(chosen, context=is_own_kind), typed))
+            points += sweeps.points_of(data, first, number, own, read)
         points = choose(campaign, points, only)
         try:
             whole = find_topology(campaign.topology)
         except ValueError as error:
             raise MistakeError(str(error), "topology") from None
-        plan = make_plan(campaign, points, _scope(whole, points, find_scope), home)
+        planner = Planner(campaign, points, _scope(whole, points, find_scope), home)
+        plan = planner.plan()
         has_files = any(trial.job.files for trial in plan.trials)
-        return Loaded(campaign, plan, _resolved_text(campaign, data, axes[None], home if has_files else None))
+        return Loaded(campaign, plan, _resolved_text(campaign, data, axes[None], home if has_files else None), planner)
     except ValidationError as error:
         details = error.errors()
         # A list whose items all failed is also reported as too short.

@@ -133,6 +133,8 @@ class Trial:
     params: dict[str, Any] = field(default_factory=dict)  # The sweep's point,
     point: str = ""  # and as it was typed.
     machinery: tuple[PlannedFault, ...] = ()  # At zero strength, and in place throughout.
+    search: str | None = None  # The title of the search that it serves,
+    rung: int | None = None  # and the place of its value there.
 
     @property
     def title(self) -> str:
@@ -152,9 +154,25 @@ class Trial:
 
 
 @dataclass(frozen=True)
+class Search:
+    title: str
+    scenario: str
+    key: str  # Among its trials' `params`.
+    values: tuple[float, ...]  # Those that it may try, from LOW to HIGH,
+    typed: tuple[str, ...]  # and as they would be typed.
+    budget: int  # Of trials, baselines aside.
+
+
+@dataclass(frozen=True)
 class Plan:
     name: str
     topology: Topology
     trials: tuple[Trial, ...]
     expectations: dict[str, tuple[Expectation, ...]]  # By scenario.
     cost: dict[str, Any] = field(default_factory=dict)  # The user's figures, in watts and seconds.
+    searches: tuple[Search, ...] = ()
+
+    @property
+    def most_trials(self) -> int:
+        """With those that the searches may yet add, but for new baselines."""
+        return sum(not trial.search for trial in self.trials) + sum(search.budget for search in self.searches)

@@ -4,12 +4,11 @@ import hashlib
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 
 from ibtestbed.campaign.jobs import make_job, parts
 from ibtestbed.campaign.model import Campaign
 from ibtestbed.campaign.placement import Placement
-from ibtestbed.campaign.plan import BASELINE, Plan, PlannedFault, Trial, title
+from ibtestbed.campaign.plan import BASELINE, Job, Plan, PlannedFault, Search, Trial, title
 from ibtestbed.campaign.sweeps import Point
 from ibtestbed.errors import InputError, unknown
 from ibtestbed.fabric.region import region
@@ -34,47 +33,98 @@ def choose(campaign: Campaign, points: Sequence[Point], only: Sequence[str]) -> 
         if (count := sum(len(entry) * entry[0].expected_count for entry in entries)) > MAX_FAULTS:
             message = f"with its repeats and ramps, this scenario has over {MAX_FAULTS} faults"
             raise MistakeError(message, "scenarios", point.number or 0, "faults")
-        faults += count * campaign.repeats
-    trials = len({repr(parts(point.campaign)) for point in chosen}) + sum(point.number is not None for point in chosen)
+        faults += count * (1 if point.rung else campaign.repeats)
+    repeated = [point for point in chosen if not point.rung]
+    trials = len({repr(parts(each.campaign)) for each in repeated}) + sum(each.number is not None for each in repeated)
     if trials * campaign.repeats > MAX_TRIALS or faults > _MAX_ALL_FAULTS:
         message = f"the campaign has more than {MAX_TRIALS:,} trials or {_MAX_ALL_FAULTS:,} faults; lower 'repeats'"
         raise MistakeError(message, "repeats")
     return chosen
 
 
-def make_plan(campaign: Campaign, points: Sequence[Point], scope: Scope, home: str) -> Plan:
-    """Each repeat runs every point, each after its own baseline, so that drift touches all alike."""
-    settings = [_Setting(point, scope, home) for point in points]
-    trials: list[Trial] = []
+class Planner:
+    def __init__(self, campaign: Campaign, points: Sequence[Point], scope: Scope, home: str) -> None:
+        self._campaign = campaign
+        self._topology = scope.topology
+        self._settings = [_Setting(point, scope, home) for point in points]
+        self._ladders: dict[str, list[_Setting]] = {}
+        for setting in self._settings:
+            if setting.search:
+                self._ladders.setdefault(setting.search, []).append(setting)
 
-    def add(name: str, repeat: int, setting: _Setting, baseline: Trial | None, taken: Sequence[str] = ()) -> Trial:
-        slug = re.sub(r"[^a-z0-9]+", "-", name.lower())[:40].strip("-") or "scenario"
-        own_id, seed = f"{len(trials) + 1:03d}-{slug}-r{repeat}", campaign.seed + repeat - 1
-        fault_seed = int.from_bytes(hashlib.sha256(f"{seed}/{name}".encode()).digest()[:4])
-        faults = setting.faults(fault_seed) if baseline else ()
-        params, label = setting.point.params(not baseline), setting.point.label(not baseline)
-        if label in taken:  # Unlike baselines must not share a row of the report.
-            own = setting.point
-            label = f"for {title(own.campaign.scenarios[0].name, own.label())}"
-        trial = Trial(
-            own_id, name, repeat, own_id, setting.job, faults, seed, fault_seed, params, label, setting.machinery
-        )
-        trials.append(replace(trial, baseline_id=baseline.id) if baseline else trial)
-        return trials[-1]
+    def plan(self) -> Plan:
+        """Each repeat runs every point, each after its own baseline, so that drift touches all alike.
 
-    for repeat in range(1, campaign.repeats + 1):
-        baselines: dict[object, Trial] = {}
-        for setting in settings:
-            key = setting.job, frozenset(cable for each in setting.machinery for cable in each.cables)
-            if key not in baselines:
-                baselines[key] = add(BASELINE, repeat, setting, None, [each.point for each in baselines.values()])
-            for scenario in setting.point.campaign.scenarios:
-                add(scenario.name, repeat, setting, baselines[key])
-    scenarios = [scenario for point in points for scenario in point.campaign.scenarios]
-    expectations = {scenario.name: scenario.expect.expectations() for scenario in scenarios if scenario.expect}
-    hit = {cable for trial in trials for fault in trial.faults for cable in fault.cables}
-    cost = {key: value for key, value in campaign.cost or () if value is not None}
-    return Plan(campaign.name, region(scope.topology, hit), tuple(trials), expectations, cost)
+        A search is not repeated, and only its two ends are known beforehand.
+        """
+        trials: list[Trial] = []
+        for repeat in range(1, self._campaign.repeats + 1):
+            baselines: dict[object, Trial] = {}
+            for setting in self._settings:
+                if not (rung := setting.point.rung) or (rung.is_end and repeat == 1):
+                    trials += self._trials(setting, repeat, repeat, baselines, len(trials) + 1)
+        scenarios = [scenario for setting in self._settings for scenario in setting.point.campaign.scenarios]
+        expectations = {scenario.name: scenario.expect.expectations() for scenario in scenarios if scenario.expect}
+        hit = {cable for trial in trials for fault in trial.faults for cable in fault.cables}
+        cost = {key: value for key, value in self._campaign.cost or () if value is not None}
+        searches = tuple(_search(name, [each.point for each in own]) for name, own in self._ladders.items())
+        return Plan(self._campaign.name, region(self._topology, hit), tuple(trials), expectations, cost, searches)
+
+    def probe(self, search: Search, rung: int, so_far: Sequence[Trial]) -> list[Trial]:
+        """A search's next trial, after its baseline if it needs a new one."""
+        baselines = {_kin(each.job, each.machinery): each for each in so_far if each.is_baseline and each.repeat == 1}
+        again = sum((each.search, each.rung) == (search.title, rung) for each in so_far)
+        return self._trials(self._ladders[search.title][rung], 1, again + 1, baselines, len(so_far) + 1)
+
+    def _trials(
+        self, setting: "_Setting", turn: int, repeat: int, baselines: dict[object, Trial], number: int
+    ) -> list[Trial]:
+        """``turn`` gives the job's seed, and ``repeat`` the faults'. They differ only in a search."""
+        point, made = setting.point, list[Trial]()
+
+        def add(name: str, repeat: int, label: str, baseline: Trial | None) -> None:
+            slug = re.sub(r"[^a-z0-9]+", "-", name.lower())[:40].strip("-") or "scenario"
+            own_id, first_seed = f"{number + len(made):03d}-{slug}-r{repeat}", self._campaign.seed - 1
+            fault_seed = int.from_bytes(hashlib.sha256(f"{first_seed + repeat}/{name}".encode()).digest()[:4])
+            trial = Trial(
+                id=own_id,
+                scenario=name,
+                repeat=repeat,
+                baseline_id=baseline.id if baseline else own_id,
+                job=setting.job,
+                faults=setting.faults(fault_seed) if baseline else (),
+                workload_seed=first_seed + turn,
+                fault_seed=fault_seed,
+                params=point.params(not baseline),
+                point=label,
+                machinery=setting.machinery,
+                search=setting.search if baseline else None,
+                rung=point.rung.number if baseline and point.rung else None,
+            )
+            made.append(trial)
+
+        if (kin := _kin(setting.job, setting.machinery)) not in baselines:
+            label = point.label(only_job=True)
+            if any(label == each.point for each in baselines.values()):  # Unlike ones must not share a row.
+                label = f"for {title(point.campaign.scenarios[0].name, point.label())}"
+            add(BASELINE, turn, label, None)
+            baselines[kin] = made[0]
+        for scenario in point.campaign.scenarios:
+            add(scenario.name, repeat, point.label(), baselines[kin])
+        return made
+
+
+def _kin(job: Job, machinery: Sequence[PlannedFault]) -> object:
+    """Trials that have this in common share a baseline."""
+    return job, frozenset(cable for each in machinery for cable in each.cables)
+
+
+def _search(name: str, points: Sequence[Point]) -> Search:
+    rung = points[0].rung
+    assert rung
+    key = points[0].name_of(rung.place)
+    values, typed = (each.params()[key] for each in points), (each.typed[rung.place].strip() for each in points)
+    return Search(name, points[0].campaign.scenarios[0].name, key, tuple(values), tuple(typed), rung.budget)
 
 
 class _Setting:
@@ -84,6 +134,7 @@ class _Setting:
         self.point = point
         self._where: Location = () if point.number is None else ("scenarios", point.number)
         scenario = next(iter(point.campaign.scenarios), None)
+        self.search = title(scenario.name, point.without(point.rung.place).label()) if scenario and point.rung else None
         workload, transport, protection = parts(point.campaign)
         try:
             self.job = make_job(workload, transport, protection, scope, home)

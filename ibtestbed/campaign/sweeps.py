@@ -1,19 +1,31 @@
-"""Turns each ``{sweep: [...]}`` of a campaign into the points that it stands for."""
+"""Turns each ``{sweep: [...]}`` of a campaign into the points that it stands for. A search's are its two ends."""
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
+from ibtestbed.campaign.ladders import Range
 from ibtestbed.campaign.model import Campaign
 from ibtestbed.schema import Location, MistakeError
 
 MAX_POINTS = 1000
 _MAX_ENTRIES = 5000  # Of faults, over all the points.
+_A_SEARCH = 10  # What each of its two ends counts as, in points.
 _JOB = ("workload", "transport")
 
 Axes = dict[Location, list[Any]]
+
+
+@dataclass(frozen=True)
+class Rung:
+    """A point's place in a search."""
+
+    place: Location
+    number: int
+    is_end: bool
+    budget: int
 
 
 @dataclass(frozen=True)
@@ -23,6 +35,7 @@ class Point:
     number: int | None  # The scenario's place in the file.
     campaign: Campaign  # With that scenario alone.
     typed: Mapping[Location, Any]
+    rung: "Rung | None" = None
 
     def params(self, only_job: bool = False) -> dict[str, Any]:
         """In seconds, shares and bits a second."""
@@ -30,6 +43,12 @@ class Point:
 
     def label(self, only_job: bool = False) -> str:
         return ", ".join(f"{name}={_words(self.typed[place])}" for name, place in self._names(only_job).items())
+
+    def name_of(self, place: Location) -> str:
+        return next(name for name, own in self._names(False).items() if own == place)
+
+    def without(self, place: Location) -> "Point":
+        return replace(self, typed={own: value for own, value in self.typed.items() if own != place})
 
     def _names(self, only_job: bool) -> dict[str, Location]:
         """A key names its sweep, unless another has the same."""
@@ -91,7 +110,47 @@ def _axes(owner: Any, where: Location) -> Axes:
                 if len(set(map(_words, values))) < len(values):
                     raise MistakeError("this sweep has a value twice; 'repeats' runs each point again", *place, key)
                 axes[*place, key] = values
-    return axes
+    return axes | {place: list(each.search) for place, each in _ranges(owner, where).items()}
+
+
+def _ranges(owner: Any, where: Location) -> dict[Location, Range]:
+    found: dict[Location, Range] = {}
+    for place, section in _sections(owner, where):
+        for key, value in _entries(section):
+            if isinstance(value, dict) and "search" in value and key != "env":
+                if not where or found or not owner.get("expect"):
+                    message = "a search belongs in a scenario that has an `expect`, and a scenario can have only one"
+                    raise MistakeError(message, *place, key)
+                found[*place, key] = Range.read(value, (*place, key))
+    return found
+
+
+def points_of(
+    data: Any, first: Any, number: int | None, axes: Axes, read: Callable[[Any], Campaign]
+) -> Iterator[Point]:
+    """Of one scenario, or with no number of the baseline alone. A search has a point for each rung, in order.
+
+    ``first`` is ``data`` with the first value of every sweep.
+    """
+    ranges = {} if number is None else _ranges(data["scenarios"][number], ("scenarios", number))
+
+    def point(typed: Mapping[Location, Any], rung: Rung | None = None) -> Point:
+        chosen = with_values(first, typed)
+        return Point(
+            number, read(chosen | {"scenarios": [] if number is None else [chosen["scenarios"][number]]}), typed, rung
+        )
+
+    swept = {place: values for place, values in axes.items() if place not in ranges}
+    for values in itertools.product(*swept.values()):
+        typed = dict(zip(swept, values, strict=True))
+        if not ranges:
+            yield point(typed)
+        for place, own in ranges.items():
+            ends = [point(typed | {place: end}) for end in own.search]
+            low, high = (end.params()[end.name_of(place)] for end in ends)
+            rungs = own.rungs(low, high, place)
+            for at, value in enumerate(rungs):
+                yield point(typed | {place: value}, Rung(place, at, at in (0, len(rungs) - 1), own.trials))
 
 
 def find_axes(data: Any) -> dict[int | None, Axes]:
@@ -105,7 +164,7 @@ def find_axes(data: Any) -> dict[int | None, Axes]:
         # A scenario's protection replaces the campaign's whole.
         kept = {place: shared[place] for place in shared if place not in given and place[:1] not in given}
         found[number] = kept | _axes(scenario, where)
-        own_points = math.prod(map(len, found[number].values()))
+        own_points = math.prod(map(len, found[number].values())) * (_A_SEARCH if _ranges(scenario, where) else 1)
         points, entries = points + own_points, entries + own_points * len(_items(scenario, "faults"))
         if points > MAX_POINTS or entries > _MAX_ENTRIES:
             message = f"the scenarios and their sweeps come to over {MAX_POINTS:,} points or {_MAX_ENTRIES:,} faults"
@@ -113,10 +172,6 @@ def find_axes(data: Any) -> dict[int | None, Axes]:
     if math.prod(map(len, shared.values())) > MAX_POINTS:
         raise MistakeError(f"the sweeps come to over {MAX_POINTS:,} points", *next(iter(shared)))
     return found
-
-
-def each_choice(axes: Axes) -> Iterator[dict[Location, Any]]:
-    return (dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values()))
 
 
 def with_values(data: Any, values: Mapping[Location, Any]) -> Any:

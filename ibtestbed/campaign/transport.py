@@ -12,6 +12,7 @@ from ibtestbed.schema import MistakeError, Section
 from ibtestbed.units import Limit
 
 _LEAST_EMULATED_TIMEOUT = 13
+_TIMERS = ("preset", "ib_timeout", "retry_count")
 
 
 class Transport(Section):
@@ -21,12 +22,17 @@ class Transport(Section):
     ib_timeout: Annotated[int, Field(ge=0, le=retries.LONGEST_TIMEOUT)] | None = None
     retry_count: Annotated[int, Field(ge=0, le=retries.MOST_RETRIES)] | None = None
 
+    def beneath(self, own: "Transport | None") -> "Transport":
+        """A scenario's own path `ip` leaves no timers, and its own preset no `ib_timeout`."""
+        dropped = _TIMERS if own and own.path == "ip" else ["ib_timeout"] if own and own.preset else []
+        return self.model_copy(update=dict.fromkeys(dropped))
+
     def carrier(self, workload: Workload, nodes: tuple[str, ...], scope: Scope) -> Carrier | None:
         """None on the path ``ip``."""
         hosts = [scope.equipment[node] for node in nodes if node in scope.equipment]
         has_gpus, is_routed = scope.has_gpus(nodes), workload.settings().get("mode") == "replicas"
         if (self.path or ("verbs" if has_gpus and not is_routed else "ip")) == "ip":
-            if keys := [key for key in ("preset", "ib_timeout", "retry_count") if getattr(self, key) is not None]:
+            if keys := [key for key in _TIMERS if getattr(self, key) is not None]:
                 raise MistakeError(f"{keys[0]!r} belongs to the path 'verbs', and this job's is 'ip'", keys[0])
             return None
         if all(host.emulates_verbs for host in hosts):

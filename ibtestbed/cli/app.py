@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from ibtestbed import __version__
-from ibtestbed.cli import campaigns, doctor, draining, fabric, lab, monitoring, provisioning
+from ibtestbed.cli import campaigns, doctor, draining, fabric, lab, monitoring, provisioning, runs
 from ibtestbed.cli.output import errors, out
 from ibtestbed.errors import IbtestbedError, LabError
 
@@ -19,7 +19,9 @@ for command in (
     campaigns.init,
     campaigns.validate,
     campaigns.run,
-    campaigns.report,
+    runs.report,
+    runs.compare,
+    runs.export,
     campaigns.faults,
     lab.recover,
     provisioning.provision,

@@ -32,6 +32,10 @@ def show(plan: Plan, lab: Lab) -> None:
         out.print(f"  {what}" + (f", {len(faults)} times in all" if len(faults) > 1 else ""))
         for line in reach:
             out.print(f"    {line}")
+    for search in plan.searches:
+        out.print(
+            f"  {search.title}: up to {search.budget - 2} more trials, with {search.key} between those two values"
+        )
     injectors = {site.host for faults in alike.values() for fault in faults for site in fault.sites}
     if unguarded := sorted(name for name in injectors if lab.hosts[name].guard == "none"):
         warn(

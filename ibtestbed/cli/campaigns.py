@@ -1,22 +1,16 @@
-"""The commands that take a campaign or a run folder."""
+"""The commands that take a campaign."""
 
-import time
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from ibtestbed import paths
 from ibtestbed.cli.output import out
+from ibtestbed.cli.runs import JunitOption
 from ibtestbed.cli.venue import Venue
 from ibtestbed.cli.where import Where, with_lab_options
 from ibtestbed.errors import InputError, unknown
-from ibtestbed.labs.twin import requirements
-
-if TYPE_CHECKING:
-    from ibtestbed.campaign.plan import Trial
-    from ibtestbed.cli.study import Study
-    from ibtestbed.store.runfolder import RunFolder
 
 CampaignArgument = Annotated[str, typer.Argument(help="A campaign file, or the name of a shipped campaign.")]
 _STARTERS = {"campaign.yml": "campaigns/starter.yml", "inventory.yml": "inventory/single-switch.yml"}
@@ -40,17 +34,19 @@ def init(folder: Path) -> None:
 def validate(where: Where, campaign: CampaignArgument) -> None:
     """Check a campaign, and touch nothing. On a cluster, show its blast radius."""
     from ibtestbed.cli import blast
-    from ibtestbed.cli.study import read_study
+    from ibtestbed.cli.campaign_file import read_campaign
 
     venue = Venue(where)
-    study = read_study(campaign, venue)
-    checked, plan = study.campaign, study.plan
+    read = read_campaign(campaign, venue)
+    checked, plan = read.campaign, read.plan
     if venue.is_shared:
         blast.show(plan, venue.lab)
     baselines = sum(trial.is_baseline for trial in plan.trials)
     out.print(
         f"{plan.name} is valid. Scenarios: {len(checked.scenarios)}. Repeats: {checked.repeats}. "
         f"Trials: {len(plan.trials)} (baselines: {baselines})."
+        + f" Its searches may add {plan.most_trials - len(plan.trials)}."
+        * bool(plan.searches)
     )
 
 
@@ -65,73 +61,26 @@ def run(
         bool, typer.Option("--dry-run", help="Print the timeline, the commands and the time; run nothing.")
     ] = False,
     resume: Annotated[bool, typer.Option("--resume", help="Run only the trials that the folder --out lacks.")] = False,
+    repeats: Annotated[int | None, typer.Option(min=1, max=1000, help="In place of the campaign's own.")] = None,
+    junit: JunitOption = None,
 ) -> None:
     """Run a campaign: on a cluster, on the lab that is up, or else on a throwaway twin."""
-    from ibtestbed.cli.study import read_study
-    from ibtestbed.store.runfolder import RunFolder
+    from ibtestbed.cli import running
+    from ibtestbed.cli.campaign_file import read_campaign
 
     if resume and not folder:
         raise InputError("--resume needs --out, with the folder of the run to finish.")
-    record = RunFolder(folder or Path("runs", time.strftime("%Y%m%d-%H%M%S")))
-    if not (is_begun := resume and record.holds_run()):
-        record.check_unused()
-    venue = Venue(where)
-    study = read_study(campaign, venue, only or ())
-    trials = record.missing(study.plan, study.files()) if is_begun else list(study.plan.trials)
-    requirements.require_linux()
-
-    from ibtestbed.cli import blast, rehearsal, results
-    from ibtestbed.engine import arming
-
-    if is_begun:
-        out.print(f"{len(study.plan.trials) - len(trials)} of {len(study.plan.trials)} trials are finished already.")
+    if junit and (junit.is_dir() or not next(each for each in junit.absolute().parents if each.exists()).is_dir()):
+        raise InputError(f"--junit needs the name of a file, and {junit} cannot be one.")
+    record, venue = running.run_folder(folder, resume), Venue(where)
+    chosen = read_campaign(campaign, venue, only or (), repeats)
     if dry_run:
-        lab = venue.described()
-        if lab.is_shared:
-            blast.show(study.plan, lab)
-        rehearsal.show(trials, arming.commands(lab, trials, study.playbooks), study.plan.topology)
+        running.rehearse(chosen, venue, record)
         return
-    if trials:
-        _execute(study, trials, venue, record, is_begun, yes)
-    raise typer.Exit(results.exit_code(results.show(record)))
 
+    from ibtestbed.report.gate import passes
 
-def _execute(
-    study: "Study", trials: list["Trial"], venue: Venue, record: "RunFolder", is_begun: bool, is_agreed: bool
-) -> None:
-    from ibtestbed.cli import blast, results
-    from ibtestbed.cli.progress import Progress
-    from ibtestbed.engine.run import Run, describe_run, require_ready, sole_run
-    from ibtestbed.engine.workload import fetch_models
-    from ibtestbed.store import influx_server
-
-    influx_server.from_environment()  # A bad setting is refused before anything starts.
-    plan, started = study.plan, False
-    try:
-        with sole_run(), venue.open() as lab:
-            require_ready(plan, lab)
-            fetch_models(lab, trials)
-            if lab.is_shared:
-                blast.show(plan, lab)
-                if not is_agreed:
-                    blast.confirm(plan)
-            with venue.influxdb() as influx:
-                info = describe_run(plan, lab)
-                if is_begun:
-                    record.note_resumption(info)
-                    info = record.info()
-                else:
-                    record.create(info, study.resolved_text, study.files())
-                started = True
-                out.print(f"Running {plan.name} on the {lab.name} lab, into {record.path}")
-                if influx:
-                    out.print(f"InfluxDB: {influx.url}, database {influx.bucket}, run {info.id}")
-                with Progress(trials) as progress:
-                    Run(info, lab, record, progress).execute(trials, study.playbooks, influx)
-    except BaseException:
-        if started:
-            results.show(record)
-        raise
+    raise typer.Exit(0 if passes(running.carry_out(chosen, venue, record, yes, junit)) else 1)
 
 
 def faults(
@@ -145,11 +94,3 @@ def faults(
     if kind and kind not in KINDS:
         raise InputError(unknown("kind", kind, KINDS))
     out.print(reference.markdown().rstrip() if markdown else reference.plain([kind] if kind else list(KINDS)))
-
-
-def report(folder: Path) -> None:
-    """Analyse a run folder again, and rewrite its summary.json and report.html."""
-    from ibtestbed.cli import results
-    from ibtestbed.store.runfolder import RunFolder
-
-    results.show(RunFolder(folder))

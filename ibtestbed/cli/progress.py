@@ -23,7 +23,7 @@ class Progress:
     """A line for each trial and fault, and on a terminal a bar below them."""
 
     def __init__(self, trials: Sequence[Trial]) -> None:
-        self._trials = trials
+        self._numbers = {trial.id: number for number, trial in enumerate(trials, 1)}
         self._total = sum(map(_size, trials))
         self._bar = progress.Progress(
             progress.TextColumn("{task.description}", markup=False),
@@ -52,8 +52,12 @@ class Progress:
         if trial:
             self._before += _size(self._trial) if self._trial else 0
             self._trial = trial
-            count = f"[{self._trials.index(trial) + 1}/{len(self._trials)}]"
-            left = self._time_left(self._before)
+            if number := self._numbers.get(trial.id):
+                count, left = f"[{number}/{len(self._numbers)}]", self._time_left(self._before)
+            else:
+                count, left = "[search]", ""
+                self._total += _size(trial)
+                self._bar.update(self._task, total=self._total)
             errors.print(f"{count} {trial.title}, repeat {trial.repeat}" + (f" ({left})" if left else ""))
         self._bar.update(self._task, description=activity)
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from datetime import timedelta
 
 from ibtestbed.agent.steps import Step, stages
-from ibtestbed.campaign.plan import PlannedFault, Trial
+from ibtestbed.campaign.plan import Plan, PlannedFault, Trial
 from ibtestbed.cli.output import out
 from ibtestbed.engine.arming import armed_name
 from ibtestbed.fabric.topology import Topology
@@ -14,7 +14,7 @@ from ibtestbed.fabric.topology import Topology
 _START_S, _TRIAL_S, _STEP_S, _TORCHRUN_S = 15.0, 2.0, 0.028, 15.0
 
 
-def show(trials: Sequence[Trial], commands: Mapping[str, list[Step]], topology: Topology) -> None:
+def show(trials: Sequence[Trial], commands: Mapping[str, list[Step]], plan: Plan) -> None:
     shown: dict[str, str] = {}
     for trial in trials:
         out.print(f"{trial.id}: {trial.title}, {trial.job.text}, on {', '.join(trial.job.nodes)}")
@@ -26,7 +26,10 @@ def show(trials: Sequence[Trial], commands: Mapping[str, list[Step]], topology: 
             else:
                 shown[name] = trial.id
                 _show_commands(fault, commands[name])
-    seconds = _START_S + sum(_TRIAL_S + _estimate_s(trial, topology) for trial in trials)
+    seconds = _START_S + sum(_TRIAL_S + _estimate_s(trial, plan.topology) for trial in trials)
+    for search in plan.searches:
+        ends = f"from {search.typed[0]} to {search.typed[-1]}"
+        out.print(f"Then {search.title} searches {search.key} {ends}, in up to {search.budget - 2} more trials.")
     out.print(
         f"Estimated time: {timedelta(seconds=round(seconds))} for {len(trials)} trials. That is at the twin's "
         f"{_STEP_S * 1000:g} ms a step of its default job, which stands still while a host is cut off or paused."

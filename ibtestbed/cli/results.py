@@ -1,16 +1,19 @@
-"""Prints a run's results, and says how the command should exit."""
+"""Prints a run's results, and two runs side by side."""
+
+from itertools import groupby
+from pathlib import Path
 
 from rich import box
 from rich.table import Table
 
+from ibtestbed.analysis.comparison import Comparison
 from ibtestbed.analysis.summary import Summary
-from ibtestbed.campaign.plan import BASELINE
 from ibtestbed.cli.output import out, warn
-from ibtestbed.errors import LabError
-from ibtestbed.report import findings, table
+from ibtestbed.report import advice, findings, gate, table, vulnerability
 from ibtestbed.report.publish import publish
 from ibtestbed.store.runfolder import REPORT, RunFolder
 
+_MOST_RANKED = 3
 # Few and short enough for 80 columns.
 _COLUMNS = {
     "Accuracy": "Accur.",
@@ -21,8 +24,10 @@ _COLUMNS = {
 }
 
 
-def show(folder: RunFolder) -> Summary:
+def show(folder: RunFolder, junit: Path | None = None) -> Summary:
     summary = publish(folder)
+    if junit:
+        gate.write_junit(summary, junit)
     grid = Table(box=box.SIMPLE_HEAD, padding=0)
     for heading in ("Scenario", "Outcome", "Integrity"):
         grid.add_column(heading, overflow="fold")
@@ -33,20 +38,44 @@ def show(folder: RunFolder) -> Summary:
     out.print(grid, soft_wrap=False)
     for warning in findings.warnings(summary, summary.trials):
         warn(warning)
+    _show_conclusions(summary)
     if checks := summary.expectations:
         out.print(f"{sum(check.passed for check in checks)} of {len(checks)} expectations held.")
     out.print(f"Report: {(folder.path / REPORT).absolute()}")
     return summary
 
 
-def exit_code(summary: Summary) -> int:
-    for title, trials in summary.by_title().items():
-        valid = [trial for trial in trials if trial.valid]
-        if not valid:
-            raise LabError(f"The scenario {title!r} has no valid repeat.")
-        if trials[0].scenario == BASELINE and (dead := [trial for trial in valid if trial.outcome != "completed"]):
-            why = f" Rank {dead[0].cause_rank}: {dead[0].cause_text}\n" if dead[0].cause else " "
-            raise LabError(
-                f"The job did not complete even with no fault.{why}See trials/{dead[0].id}/logs in the run folder."
-            )
-    return 0 if all(check.passed for check in summary.expectations) else 1
+def _show_conclusions(summary: Summary) -> None:
+    for workload, ranking in vulnerability.rankings(summary).items():
+        out.print(f"Worst for {workload}:")
+        for each in ranking[:_MOST_RANKED]:
+            interval = f" ({each.cell.interval})" * bool(each.cell.interval)
+            out.print(f"  {each.title}: {each.measure.lower()} {each.cell.text}{interval}, {each.cell.repeats}")
+    if too_few := advice.on_repeats(summary):
+        out.print(too_few)
+    elif summary.effects and all(effect.verdict in ("not_shown", "too_few") for effect in summary.effects):
+        out.print("No effect is shown.")
+    for search in summary.searches:
+        out.print(f"{search.title}: {advice.describe_search(search)}")
+    for piece in advice.on_retries(summary):
+        out.print(piece.text)
+
+
+def show_comparison(comparison: Comparison) -> None:
+    for difference in comparison.setup:
+        out.print(f"Differs: {difference}")
+    grid = Table(box=box.SIMPLE_HEAD, padding=0)
+    for heading in ("Scenario", "Measure", "First", "Second", "Repeats", "Change"):
+        grid.add_column(heading, overflow="fold")
+    shows = dict(table.COLUMNS.values())
+    for title, rows in groupby(comparison.rows, lambda row: row.title):
+        for number, row in enumerate(rows):
+            sides = (each if isinstance(each, str) else shows[row.measure](each) for each in (row.first, row.second))
+            change = row.verdict.upper() if row.is_flagged else {"too_few": "too few"}.get(row.verdict, "")
+            grid.add_row("" if number else title, row.measure, *sides, "{}, {}".format(*row.repeats), change)
+    out.print(grid, soft_wrap=False)
+    flagged = [row for row in comparison.rows if row.is_flagged]
+    for row in flagged:
+        out.print(f"{row.verdict.capitalize()}: {row.measure} of {row.title}")
+    if not flagged:
+        out.print("No change is shown." if comparison.rows else "The runs have no scenario in common.")

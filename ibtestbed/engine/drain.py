@@ -9,7 +9,7 @@ from ibtestbed.engine.clock import now
 from ibtestbed.engine.monitor import Lookout
 from ibtestbed.errors import InputError, LabError
 from ibtestbed.fabric import drains, targets
-from ibtestbed.fabric.counters import increase
+from ibtestbed.fabric.counters import data_gain
 from ibtestbed.fabric.sweep import Sweep
 from ibtestbed.fabric.topology import Cable
 from ibtestbed.labs.cluster.survey import side_by_side
@@ -109,10 +109,7 @@ class Drains:
         for port in first.ports.keys() & last.ports.keys() & topology.cable_at.keys():
             early, late = first.ports[port], last.ports[port]
             if "port_xmit_data" in early.counters and "port_xmit_data" in late.counters:
-                gain = sum(
-                    increase(early.counters[way], late.counters[way]) for way in ("port_xmit_data", "port_rcv_data")
-                )
-                rates[topology.cable_at[port]] = gain / (late.t - early.t)
+                rates[topology.cable_at[port]] = data_gain(early.counters, late.counters) / (late.t - early.t)
         if unread := [c for c in cables if c not in rates and any(e in last.ports and last.ports[e].is_up for e in c)]:
             raise LabError(f"The counters of {unread[0]} cannot be read, so a drain cannot be confirmed.")
         own = (topology.cable_at.get(port) for host in topology.compute for port in topology.rails(host))

@@ -14,7 +14,7 @@ from ibtestbed.engine.collectors.perfquery import PerfqueryCollector
 from ibtestbed.engine.collectors.probe import Probe
 from ibtestbed.engine.reader import Reader
 from ibtestbed.errors import LabError
-from ibtestbed.fabric.counters import increase
+from ibtestbed.fabric.counters import data_gain
 from ibtestbed.fabric.routes import trace
 from ibtestbed.fabric.topology import Cable, Port
 from ibtestbed.store.records import PortSample, Routing, Swept
@@ -40,7 +40,7 @@ class Recorder:
         self._sweeps = itertools.count(1)
         self._routing: tuple[dict[str, int], dict[str, dict[int, int]]] = ({}, {})
         kept = 1 + max(2, round(_BUSY_S / period_s))
-        self._bytes: dict[Port, deque[int]] = {port: deque(maxlen=kept) for port in topology.cable_at}
+        self._counters: dict[Port, deque[dict[str, int]]] = {port: deque(maxlen=kept) for port in topology.cable_at}
         self._guard = threading.Lock()
 
     @contextlib.contextmanager
@@ -76,7 +76,7 @@ class Recorder:
         routed = {topology.cable_at[port] for path in paths for port in path or ()}
         cables = [cable for cable in cables if cable in routed] or cables
         with self._guard:
-            loads = [sum(itertools.starmap(increase, itertools.pairwise(self._bytes[c.a]))) for c in cables]
+            loads = [sum(itertools.starmap(data_gain, itertools.pairwise(self._counters[c.a]))) for c in cables]
         return next(cable for cable, load in zip(cables, loads, strict=True) if load >= _TIE * max(loads))
 
     def _sweep(self, turns: int) -> None:
@@ -87,7 +87,7 @@ class Recorder:
         for port, reading in sweep.ports.items():
             if "port_rcv_data" in reading.counters:
                 with self._guard:
-                    self._bytes[port].append(reading.counters["port_xmit_data"] + reading.counters["port_rcv_data"])
+                    self._counters[port].append(reading.counters)
             self._record(PortSample.of(port, reading, number))
         self._record(Swept(t=sweep.t, sweep=number, masters={str(port): guid for port, guid in sweep.masters.items()}))
 

@@ -3,22 +3,21 @@
 import os
 import platform
 import secrets
-import tempfile
 import time
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from importlib.metadata import version
-from pathlib import Path
+from itertools import chain
 from typing import Protocol
 
 from ibtestbed import __version__, paths
-from ibtestbed.analysis.detection import fabric_cases
 from ibtestbed.campaign.plan import Plan, Trial
 from ibtestbed.engine import arming, deployment, failover
 from ibtestbed.engine.adapters import Adapters
 from ibtestbed.engine.ansible import Ansible
 from ibtestbed.engine.clock import now
+from ibtestbed.engine.live_copy import finding_lines, streaming
 from ibtestbed.engine.nodes import Fleet
 from ibtestbed.engine.ranks import Habit
 from ibtestbed.engine.reader import Reader
@@ -29,17 +28,15 @@ from ibtestbed.fabric.topology import Cable, Topology
 from ibtestbed.labs.lab import Lab
 from ibtestbed.labs.shell import Shell
 from ibtestbed.slot import Slot, wait_until
-from ibtestbed.store.influx_points import PortPoints, finding_line, to_line
+from ibtestbed.store.influx_points import PortPoints, to_line
 from ibtestbed.store.influx_server import Server
 from ibtestbed.store.influx_writer import InfluxWriter
 from ibtestbed.store.records import Event, PortSample, RunInfo
 from ibtestbed.store.runfolder import RunFolder
-from ibtestbed.store.spool import Spool
 
 _SWEEP_LIMIT_S = 35.0  # OpenSM may wait for its periodic sweep before it raises a port.
 _BOOT_LIMIT_S = 900.0
 _MOST_BROKEN = 3
-_SPOOL_BYTES = 100 << 20
 _TRANSPORTS = {
     None: "On the path ip a job uses TCP, which retries with back-off. "
     "An RDMA queue pair would retry at a fixed interval, then fail.",
@@ -116,6 +113,7 @@ class Run:
     def __init__(self, info: RunInfo, lab: Lab, folder: RunFolder, watcher: Watcher) -> None:
         self._info = info
         self._plan = info.plan
+        self._trials = {trial.id: trial for trial in info.plan.trials}
         self._lab = lab
         self._folder = folder
         self._watcher = watcher
@@ -127,48 +125,42 @@ class Run:
         self._healthy: set[Cable] | None = None
         self._master: int | None = None
 
-    def execute(self, trials: Sequence[Trial], playbooks: arming.Playbooks, influx: Server | None) -> None:
+    def execute(
+        self, trials: Sequence[Trial], later: Iterable[Trial], playbooks: arming.Playbooks, influx: Server | None
+    ) -> None:
+        """``later`` is not read until ``trials`` are over."""
         self._watcher.begin("deploying")
         if left := deployment.deploy(self._ansible, self._hosts):
             self._watcher.warn(f"An earlier run had left faults on {', '.join(left)}. They are now undone.")
         with ExitStack() as servers, ExitStack() as session:
-            writer = servers.enter_context(self._streaming(influx)) if influx else None
+            writer = servers.enter_context(streaming(influx, self._watcher.warn)) if influx else None
 
             def new_fleet() -> Fleet:
                 session.close()
-                preload = not all(trial.job.is_own for trial in trials)
+                preload = not all(trial.job.is_own for trial in self._plan.trials)
                 return session.enter_context(closing(Fleet(self._lab, self._hosts, _job_hosts(self._plan), preload)))
 
             fleet = new_fleet()  # The agents import torch while the faults are being armed.
             self._watcher.begin("arming")
-            if any(trial.job.has_routed_failover for trial in trials):
+            if any(trial.job.has_routed_failover for trial in self._plan.trials):
                 failover.install(self._ansible, self._lab)
             arming.arm(self._ansible, self._lab, trials, playbooks)
             broken = 0
-            for trial in trials:
+            for number, trial in enumerate(chain(trials, later)):
                 self._watcher.begin("preparing", trial)
+                self._trials[trial.id] = trial
                 if booting := sorted(set(self._hosts) - set(fleet.nodes)):
                     self._await_boot(booting)
                 if broken or booting or not fleet.is_whole():
                     fleet = new_fleet()
+                if number >= len(trials):
+                    arming.arm(self._ansible, self._lab, [trial], playbooks)
                 reader = self._prepare(trial, fleet)
                 with self._failover.running(trial.job, fleet), self._adapters.running(trial.job, fleet):
                     problem = self._run_trial(trial, fleet, reader, writer)
                 broken = broken + 1 if problem else 0
                 if broken == _MOST_BROKEN:
                     raise LabError(f"The testbed failed in {broken} trials in a row: {problem}.")
-
-    @contextmanager
-    def _streaming(self, server: Server) -> Iterator[InfluxWriter]:
-        with tempfile.TemporaryDirectory(prefix="ibtestbed-") as folder:
-            spool = Spool(Path(folder), _SPOOL_BYTES)
-            writer = InfluxWriter(server, self._watcher.warn, spool)
-            try:
-                yield writer
-            finally:
-                writer.close()
-                if missing := writer.refused + spool.dropped + spool.waiting:
-                    self._watcher.warn(f"InfluxDB lacks {missing:,} points of this run. The run folder has them all.")
 
     def _await_boot(self, hosts: list[str]) -> None:
         self._watcher.begin(f"waiting for {', '.join(hosts)} to boot")
@@ -206,7 +198,7 @@ class Run:
     def _habit(self, trial: Trial) -> Habit | None:
         if trial.is_baseline or not trial.job.is_own:
             return None
-        record = self._folder.trial(next(each for each in self._plan.trials if each.id == trial.baseline_id))
+        record = self._folder.trial(self._trials[trial.baseline_id])
         return Habit.of(record.events) if record else None
 
     def _run_trial(self, trial: Trial, fleet: Fleet, reader: Reader | None, influx: InfluxWriter | None) -> str:
@@ -234,9 +226,7 @@ class Run:
                     fleet.close()
                     deployment.recover(self._ansible, live_too=False)
         if influx and (recorded := self._folder.trial(trial)):
-            tags = {"run": self._info.id, "trial": trial.id}
-            for number, case in enumerate(fabric_cases(recorded, self._plan.topology)):
-                influx.add(finding_line(tags, case.finding, "detected", case.at, number))
+            influx.add(*finding_lines(self._info, recorded))
         if trial.is_baseline and run.ranks.refusal:
             raise InputError(f"The workload of {trial.id} cannot run: {run.ranks.refusal}.")
         if ended.reason:

@@ -133,3 +133,9 @@ def parse_ibqueryerrors(text: str) -> list[tuple[Place, Counts]]:
                 counts.add(name, int(value))
             ports.append((Place(int(match[2]), None, int(match[1], 16), description), counts))
     return ports
+
+
+def data_gain(before: Mapping[str, int], after: Mapping[str, int]) -> int:
+    """The bytes that crossed a port between two readings, both ways together."""
+    sent = increase(before["port_xmit_data"], after["port_xmit_data"])
+    return sent + increase(before["port_rcv_data"], after["port_rcv_data"])

@@ -1,6 +1,7 @@
 """A trial's figures, for plotly.js."""
 
 import html
+from math import isfinite
 from typing import Any
 
 import numpy as np
@@ -8,13 +9,14 @@ import numpy as np
 from ibtestbed.analysis.progress import Floats
 from ibtestbed.analysis.requests import Requests
 from ibtestbed.analysis.timeline import Timeline
+from ibtestbed.report.plots import BLUE, GREY, RED
 
-JOB, HIT, QUIET = "#1f6fb2", "#c8372d", "#9aa5b1"
+JOB, HIT, QUIET = BLUE, RED, GREY
 _LATE, _WRONG = "#e0a020", "#7b4fa3"
 _MOST_POINTS = 1500
 _MOST_BARS = 80
 _TICKS_MS = [digit * 10**power for power in range(7) for digit in (1, 3)]
-_LAYOUT = {
+LAYOUT = {
     "margin": {"l": 70, "r": 10, "t": 30, "b": 45},
     "font": {"family": "system-ui, sans-serif", "size": 12},
     "legend": {"orientation": "h", "y": 1, "yanchor": "bottom"},
@@ -28,10 +30,12 @@ Trace = dict[str, Any]
 def _line(x: Floats, y: Floats, name: str, colour: str, **style: object) -> Trace:
     """A long series keeps the highest point of each stretch, so that no stall is smoothed away."""
     stride = max(1, -(-len(y) // _MOST_POINTS))
-    kept = [start + int(np.argmax(y[start : start + stride])) for start in range(0, len(y), stride)]
+    if stride > 1:
+        kept = [start + int(np.argmax(y[start : start + stride])) for start in range(0, len(y), stride)]
+        x, y = x[kept], y[kept]
     return {
-        "x": [round(float(x[index]), 3) for index in kept],
-        "y": [float(f"{y[index]:.4g}") if np.isfinite(y[index]) else None for index in kept],
+        "x": x.round(3).tolist(),
+        "y": [float(f"{value:.4g}") if isfinite(value) else None for value in y.tolist()],
         "name": html.escape(name),  # plotly.js reads tags in its labels.
         "mode": "lines+markers" if len(y) < 15 and "shape" not in style else "lines",
         "marker": {"size": 4},
@@ -85,7 +89,7 @@ def timeline_figure(timeline: Timeline, baseline: Timeline | None) -> dict[str, 
     hit = {cable for fault in timeline.faults for cable in fault.cables}
     for cable, traffic in sorted(timeline.traffic.items(), key=lambda item: item[0] in hit):
         colour, width = (HIT, 2.2) if cable in hit else (JOB, 0.7)
-        line = _line(traffic.at_s[1:], traffic.rates() * 8e-6, str(cable), colour, shape="vh", width=width)
+        line = _line(traffic.at_s[1:], traffic.rates * 8e-6, str(cable), colour, shape="vh", width=width)
         cables.append(line | {"showlegend": cable in hit})
     job, requests = timeline.trial.job, timeline.requests
     panels = [
@@ -105,7 +109,7 @@ def timeline_figure(timeline: Timeline, baseline: Timeline | None) -> dict[str, 
     end_s = max(timeline.progress.end_s, baseline.progress.end_s if baseline else 0.0, 0.1)
     since = f"the first {job.unit}" if len(timeline.progress.finished_s) else "the launch"
     count, data = max(1, len(panels)), []
-    layout = _LAYOUT | {"height": 85 + 120 * count, "shapes": shapes}
+    layout = LAYOUT | {"height": 85 + 120 * count, "shapes": shapes}
     layout["xaxis"] = _axis(f"seconds from {since}", anchor=f"y{count}", range=[0, end_s])
     for number, (traces, axis) in enumerate(panels, 1):
         layout[f"yaxis{number}"] = axis | {"domain": [1 - number / count, 1 - (number - 0.86) / count]}
@@ -145,7 +149,7 @@ def behaviour_figure(timeline: Timeline, baseline: Timeline | None) -> dict[str,
     ]
     panels = [panel for panel in panels if any(trace["x"] for trace in panel[0])]
     data: list[Trace] = []
-    layout = _LAYOUT | {
+    layout = LAYOUT | {
         "height": 240,
         "legend": {"orientation": "h", "y": 1, "yanchor": "bottom", "x": 1, "xanchor": "right"},
     }

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ibtestbed.analysis.exposure import LOOK_BACK_S, cables_on, job_paths
+from ibtestbed.analysis.exposure import LOOK_BACK_S, cables_on, changed_paths, job_paths
 from ibtestbed.analysis.timeline import FaultHistory, Timeline
 from ibtestbed.fabric.tiers import tiers
 from ibtestbed.fabric.topology import Cable, Port, Topology
@@ -63,9 +63,8 @@ def fault_map(timeline: Timeline, fault: FaultHistory, topology: Topology) -> Fa
         lines(cables_on(before.values(), topology), (), started_s - LOOK_BACK_S, started_s),
         lines(cables_on(after.values(), topology), fault.cables, started_s + quarter_s, last_s - quarter_s),
         [
-            (" \N{RIGHTWARDS ARROW} ".join(pair), _show(before.get(pair)), _show(path))
-            for pair, path in after.items()
-            if path != before.get(pair)
+            (" \N{RIGHTWARDS ARROW} ".join(pair), _show(old), _show(new))
+            for pair, (old, new) in changed_paths(timeline, topology, fault).items()
         ],
     )
 

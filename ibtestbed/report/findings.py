@@ -1,17 +1,15 @@
 """What happened in each scenario, in plain sentences."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from math import inf
 from statistics import median
 
-from ibtestbed.analysis.exposure import job_paths
+from ibtestbed.analysis.digest import Digest
 from ibtestbed.analysis.summary import Summary, TrialSummary
-from ibtestbed.analysis.timeline import Timeline
 from ibtestbed.campaign.plan import BASELINE, Job
 from ibtestbed.fabric.targets import BUSIEST
-from ibtestbed.fabric.topology import Topology
 from ibtestbed.report.table import baseline_pairs, values
 from ibtestbed.units import show_rate, show_seconds, show_share
 
@@ -40,20 +38,20 @@ class Finding:
     warnings: list[str]
 
 
-def findings(summary: Summary, timelines: dict[str, Timeline], topology: Topology) -> list[Finding]:
+def findings(summary: Summary, digests: Mapping[str, Digest]) -> list[Finding]:
     found = []
-    for title, trials in summary.by_title().items():
+    for title, trials in summary.by_title.items():
         valid = [trial for trial in trials if trial.valid]
-        job = timelines[trials[0].id].trial.job
+        job = digests[trials[0].id].trial.job
         sentences = [*_outcomes(valid, job), *_requests(valid), *_protection(valid)]
         if trials[0].scenario == BASELINE:
             sentences += _baseline(valid, job)
         elif valid:
             chosen = {cable for trial in valid for f in trial.faults if f.target == BUSIEST for cable in f.cables}
             sentences[:0] = [f"The busiest cable was {' or '.join(sorted(chosen))}."] if chosen else []
-            sentences += [] if job.has_routed_failover else _rerouting([timelines[t.id] for t in valid], topology)
-            sentences += _cost(summary, valid, timelines[valid[0].id])
-        faults = timelines[trials[0].id].trial.faults
+            sentences += [] if job.has_routed_failover else _rerouting([digests[trial.id] for trial in valid])
+            sentences += _cost(summary, valid, digests[valid[0].id])
+        faults = digests[trials[0].id].trial.faults
         setup = "; ".join(fault.text for fault in faults[:3]) + (
             f"; and {len(faults) - 3} more" if len(faults) > 3 else ""
         )
@@ -82,8 +80,8 @@ def warnings(summary: Summary, trials: list[TrialSummary]) -> Iterator[str]:
         )
         for (name, note), count in notes.items():
             yield f"In {trial.id}, {name} {note}{f' ({count} times)' if count > 1 else ''}."
-        for check in summary.expectations:
-            if check.trial == trial.id and not check.passed:
+        for check in summary.checks_of[trial.id]:
+            if not check.passed:
                 yield f"Expectation failed in {trial.id}: {check.text}."
 
 
@@ -136,21 +134,12 @@ def _baseline(trials: list[TrialSummary], job: Job) -> Iterator[str]:
         yield f"A {job.unit} took {show_seconds(median(times))}."
 
 
-def _rerouting(timelines: list[Timeline], topology: Topology) -> Iterator[str]:
-    rerouted = lost = 0
-    for timeline in timelines:
-        changed = []
-        for fault in timeline.faults:
-            if "effective" in fault.phases_s:
-                before = job_paths(timeline, topology, fault.phases_s["started"])
-                after = job_paths(timeline, topology, fault.last_moment_s)
-                changed += [path for pair, path in after.items() if path != before.get(pair)]
-        lost += None in changed
-        rerouted += bool(changed) and None not in changed
+def _rerouting(digests: list[Digest]) -> Iterator[str]:
+    rerouted, lost = sum(each.was_rerouted for each in digests), sum(each.was_cut_off for each in digests)
     if rerouted:
-        yield f"The subnet manager routed around the fault{_some(rerouted, len(timelines))}."
+        yield f"The subnet manager routed around the fault{_some(rerouted, len(digests))}."
     if lost:
-        yield f"The fault left some of the job's nodes with no route between them{_some(lost, len(timelines))}."
+        yield f"The fault left some of the job's nodes with no route between them{_some(lost, len(digests))}."
 
 
 def _recovered_in_place(trial: TrialSummary) -> bool:
@@ -158,13 +147,12 @@ def _recovered_in_place(trial: TrialSummary) -> bool:
     return all((fault.started_s or 0) + (fault.recovery_s or 0) + 1 < (fault.reverted_s or 0) for fault in trial.faults)
 
 
-def _cost(summary: Summary, trials: list[TrialSummary], first: Timeline) -> Iterator[str]:
+def _cost(summary: Summary, trials: list[TrialSummary], first: Digest) -> Iterator[str]:
     if not values(trials, "stall_s"):
         return
     sentence = f"The longest stall was {show_seconds(median(values(trials, 'stall_s')))}"
-    if len(trials) == 1 and first.progress.completed and len(first.progress.finished_s):
-        slowest = first.progress.step_times_s.argmax()
-        sentence += f" (at {first.progress.finished_s[slowest] - first.progress.step_times_s[slowest]:.1f} s)"
+    if len(trials) == 1 and first.longest_stall_at_s is not None:
+        sentence += f" (at {first.longest_stall_at_s:.1f} s)"
     if ratios := [own / base for own, base in baseline_pairs(summary, trials, "throughput_per_s") if base]:
         sentence += f", and throughput was {median(ratios):.0%} of the baseline's"
     yield sentence + ("." if len(trials) == 1 else " (medians).")

@@ -4,19 +4,19 @@ import json
 from dataclasses import asdict
 from pathlib import Path
 
-from ibtestbed.analysis.measures import summarise
+from ibtestbed.analysis.conclusions import summarise
+from ibtestbed.analysis.digest import digests
 from ibtestbed.analysis.summary import Summary
-from ibtestbed.analysis.timeline import build_timeline
-from ibtestbed.report.page import render
+from ibtestbed.report.page import render, trial_drawer
 from ibtestbed.store.runfolder import REPORT, SUMMARY, RunFolder
 
 
 def publish(folder: RunFolder) -> Summary:
     info = folder.info()
-    timelines = [build_timeline(record, info.plan.topology) for record in folder.trials(info)]
-    summary = summarise(info, timelines)
+    read = digests(folder, info.plan.trials, info.plan.topology, trial_drawer(info.plan))
+    summary = summarise(info, read)
     _replace(folder.path / SUMMARY, json.dumps(asdict(summary), indent=2, allow_nan=False) + "\n")
-    _replace(folder.path / REPORT, render(info, summary, timelines))
+    _replace(folder.path / REPORT, render(info, summary, read))
     return summary
 
 

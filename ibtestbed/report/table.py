@@ -50,7 +50,7 @@ def baseline_pairs(summary: Summary, trials: Iterable[TrialSummary], measure: st
 
 def rows(summary: Summary) -> list[Row]:
     found = []
-    for title, trials in summary.by_title().items():
+    for title, trials in summary.by_title.items():
         valid = [trial for trial in trials if trial.valid]
         cells = {heading: _cell(summary, trials[0].scenario, valid, *column) for heading, column in COLUMNS.items()}
         outcome, integrity = _tally(t.outcome for t in valid), _tally(t.integrity for t in valid)

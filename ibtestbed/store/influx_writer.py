@@ -2,7 +2,7 @@
 
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from http import HTTPStatus
 
 import urllib3
@@ -36,6 +36,15 @@ class InfluxWriter:
 
     def add(self, *lines: str) -> None:
         self._waiting.extend(lines)
+
+    def send_now(self, lines: Sequence[str]) -> bool:
+        """Whether the server took them all."""
+        batches = ("\n".join(lines[start : start + _BATCH]) for start in range(0, len(lines), _BATCH))
+        return all(map(self._send, batches)) and not self.refused
+
+    @property
+    def missing(self) -> int:
+        return self.refused + self._spool.dropped + self._spool.waiting
 
     def close(self) -> None:
         self._closing.set()

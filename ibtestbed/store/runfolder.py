@@ -4,7 +4,7 @@ import json
 import os
 import threading
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeVar
 
@@ -15,11 +15,13 @@ from ibtestbed.errors import InputError
 from ibtestbed.store.records import FORMAT, Event, PortSample, RunInfo, TrialEnded
 
 _INFO, _CAMPAIGN, _EVENTS, _COUNTERS = "run.json", "campaign.resolved.yml", "events.jsonl", "counters.jsonl"
+_ADDED = "added"
 SUMMARY, REPORT = "summary.json", "report.html"
-_OWN_NAMES = (_INFO, _CAMPAIGN, SUMMARY, REPORT, "trials", "logs", "faults", "topology")
+_OWN_NAMES = (_INFO, _CAMPAIGN, _ADDED, SUMMARY, REPORT, "trials", "logs", "faults", "topology")
 _EVENT: TypeAdapter[Event] = TypeAdapter(Event)
 _SAMPLE = TypeAdapter(PortSample)
 _PLAN = TypeAdapter(Plan)
+_TRIAL = TypeAdapter(Trial)
 
 _Line = TypeVar("_Line")
 
@@ -91,7 +93,7 @@ class RunFolder:
 
     def missing(self, plan: Plan, files: Mapping[str, bytes]) -> list[Trial]:
         """The trials that did not reach their own end, of a run that must be of this very plan."""
-        began = self.info().plan
+        began = self._first_info().plan
         if _PLAN.dump_json(began) != _PLAN.dump_json(plan):
             what = "fabric" if began.topology != plan.topology else "campaign, or another choice of --only"
             raise InputError(f"{self.path} was begun with another {what}, so it cannot be resumed with this one.")
@@ -103,11 +105,17 @@ class RunFolder:
             ends = (event for event in _read_lines(folder / _EVENTS, _EVENT) if isinstance(event, TrialEnded))
             return any(end.ending in ("finished", "hung") for end in ends)
 
-        return [trial for trial in plan.trials if not any(map(is_done, self._attempts(trial)[:-1]))]
+        return [trial for trial in self.info().plan.trials if not any(map(is_done, self._attempts(trial)[:-1]))]
 
     def note_resumption(self, info: RunInfo) -> None:
         with (self.path / "resumed.jsonl").open("a", encoding="utf-8") as file:
             file.write(info.model_dump_json(include={"started", "versions"}) + "\n")
+
+    def add_trial(self, trial: Trial) -> None:
+        """One that a search chose as it went."""
+        (self.path / _ADDED).mkdir(exist_ok=True)
+        (draft := self.path / _ADDED / "draft").write_bytes(_TRIAL.dump_json(trial) + b"\n")
+        draft.replace(draft.with_name(f"{trial.id}.json"))
 
     def start_trial(self, trial: Trial) -> TrialWriter:
         return TrialWriter(self._attempts(trial)[-1])
@@ -123,6 +131,13 @@ class RunFolder:
         return (self.path / _INFO).is_file()
 
     def info(self) -> RunInfo:
+        """Its plan ends with the trials that were added."""
+        info, files = self._first_info(), (self.path / _ADDED).glob("[0-9]*-*.json")
+        added = (trial for file in files for trial in _read_lines(file, _TRIAL))
+        trials = (*info.plan.trials, *sorted(added, key=lambda trial: int(trial.id.partition("-")[0])))
+        return info.model_copy(update={"plan": replace(info.plan, trials=trials)})
+
+    def _first_info(self) -> RunInfo:
         if not self.holds_run():
             raise InputError(f"{self.path} is not a run folder: it has no {_INFO}.")
         file = self.path / _INFO
@@ -148,9 +163,10 @@ class RunFolder:
 def _read_lines(file: Path, adapter: TypeAdapter[_Line]) -> list[_Line]:
     records = []
     lines = file.read_bytes().splitlines(keepends=True) if file.exists() else []
+    read = adapter.validator.validate_json
     for number, line in enumerate(lines, 1):
         try:
-            records.append(adapter.validate_json(line))
+            records.append(read(line))
         except ValidationError as error:
             # A last line with no end is where the machine stopped.
             if line.strip() and line.endswith(b"\n"):

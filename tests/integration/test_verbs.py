@@ -40,7 +40,7 @@ def outages(tmp_path_factory):
         "loss": [LOSS],
         "uplink": {
             "faults": [fault(target="busiest", duration="2s")],
-            "transport": {"preset": "nccl-2.12", "ib_timeout": 14},
+            "transport": {"preset": "nccl-2.12"},
         },
         "tcp": {"faults": [fault(duration=f"{BUDGET_S * 2}s")], "transport": {"path": "ip"}},
     }

@@ -9,8 +9,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ibtestbed.analysis.measures import summarise
-from ibtestbed.analysis.timeline import build_timeline
 from tests import madeup
 from tests.madeup import cut
 
@@ -22,7 +20,7 @@ def analyse(step_times, faults=None, plan=None, baseline=STEADY, busy=None, **en
     plan = plan or madeup.plan()
     trial = madeup.record(plan.trials[1], step_times, [cut()] if faults is None else faults, **ending)
     made = [madeup.record(plan.trials[0], baseline), madeup.with_traffic(trial, busy) if busy else trial]
-    return summarise(madeup.info(plan), [build_timeline(each, plan.topology) for each in made])
+    return madeup.summary(plan, *made)
 
 
 def measure(*arguments, **options):
@@ -136,7 +134,7 @@ def test_one_rank_with_other_weights_is_enough_and_in_a_baseline_makes_it_unknow
             e.model_copy(update=other) if e.event == "weights" and e.rank == 3 else e for e in good[spoilt].events
         ]
         made = [replace(each, events=events) if n == spoilt else each for n, each in enumerate(good)]
-        summary = summarise(madeup.info(plan), [build_timeline(each, plan.topology) for each in made])
+        summary = madeup.summary(plan, *made)
         assert summary.trials[1].integrity == verdict
 
 

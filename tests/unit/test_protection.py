@@ -7,8 +7,6 @@ from dataclasses import replace
 import pytest
 
 from ibtestbed.analysis import costs
-from ibtestbed.analysis.measures import summarise
-from ibtestbed.analysis.timeline import build_timeline
 from ibtestbed.campaign.load import load
 from ibtestbed.engine.output import output_of
 from ibtestbed.engine.workload import launch_order
@@ -18,7 +16,7 @@ from ibtestbed.labs.twin.lifecycle import describe, scope
 from ibtestbed.store import records
 from tests import madeup
 from tests.fabrics import equipped
-from tests.madeup import ORIGIN
+from tests.madeup import ORIGIN, summary
 
 CUT = "{kind: link_down, target: node1, at: 1s, duration: 1s}"
 BOTH = {"checkpoint": {"interval": 10.0, "max_restarts": 10, "folder": "/var/tmp"}, "failover": {}}
@@ -101,10 +99,6 @@ def test_under_verbs_nccl_fails_over_if_its_release_can():
         env = launch_order(lab, trial, 0, "token")["env"]
         assert (env["NCCL_IB_HCA"], env["NCCL_NET_FORCE_MERGE"]) == ("=ibsim0:1,ibsim0:2", "ibsim0:1,ibsim0:2")
         assert (env["NCCL_IB_RESILIENCY_PORT_FAILOVER"], env.get("NCCL_IB_RESILIENCY_PORT_RECOVERY")) == ("1", recovery)
-
-
-def summary(plan, *made):
-    return summarise(madeup.info(plan), [build_timeline(each, plan.topology) for each in made])
 
 
 def restarted(trial):

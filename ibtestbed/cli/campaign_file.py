@@ -16,7 +16,7 @@ from ibtestbed.errors import InputError, unknown
 
 
 @dataclass(frozen=True)
-class Study(Loaded):
+class CampaignFile(Loaded):
     playbooks: dict[str, Path]  # By kind.
     listing: bytes = b""
 
@@ -26,7 +26,7 @@ class Study(Loaded):
         return files | ({kept_listing(self.campaign.topology): self.listing} if self.listing else {})
 
 
-def read_study(name: str, venue: Venue, only: Sequence[str] = ()) -> Study:
+def read_campaign(name: str, venue: Venue, only: Sequence[str] = (), repeats: int | None = None) -> CampaignFile:
     shipped = {file.stem: file for file in sorted((paths.DATA / "campaigns").glob("*.yml"))}
     file = shipped[name] if name in shipped and not Path(name).is_file() else Path(name)
     try:
@@ -45,12 +45,12 @@ def read_study(name: str, venue: Venue, only: Sequence[str] = ()) -> Study:
         return kind in playbooks
 
     chosen, home = [normalize("NFC", each) for each in only], file.parent.resolve()
-    loaded = load(content, name, venue.scope, chosen, is_own_kind, str(home), partial(venue.topology, home))
-    study = Study(loaded.campaign, loaded.plan, loaded.resolved_text, playbooks, venue.listing)
-    if any(trial.job.files for trial in study.plan.trials):
-        require_files(venue.described(), study.plan.trials)
+    loaded = load(content, name, venue.scope, chosen, is_own_kind, str(home), partial(venue.topology, home), repeats)
+    read = CampaignFile(loaded.campaign, loaded.plan, loaded.resolved_text, loaded.planner, playbooks, venue.listing)
+    if any(trial.job.files for trial in read.plan.trials):
+        require_files(venue.described(), read.plan.trials)
     if playbooks:
         from ibtestbed.engine import arming
 
-        arming.commands(venue.described(), study.plan.trials, playbooks, only_own=True)
-    return study
+        arming.commands(venue.described(), read.plan.trials, playbooks, only_own=True)
+    return read

@@ -1,0 +1,154 @@
+"""Runs the same seeded scenarios on the twin and on real queue pairs, and writes docs/fidelity.md.
+
+With an inventory it runs them on that cluster alone, and adds its column to those that are kept in fidelity.json.
+"""
+
+import argparse
+import json
+import math
+import os
+import platform
+import random
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import fidelity_page
+
+import ibtestbed
+from ibtestbed.cli.where import Where
+from ibtestbed.fabric.retries import budget_s
+from ibtestbed.labs import holder
+
+KEPT = Path(__file__).with_suffix(".json")
+PAGE = Path(__file__).parents[1] / "docs/fidelity.md"
+KINDS = ("link_down", "link_flap", "packet_loss", "blackhole", "corruption", "link_down", "link_flap")
+# For a job that lasts some seconds on each.
+STEPS = {"twin": 1200, "vm": 65, "cluster": 100_000}
+
+Scenario = dict[str, Any]
+
+
+def draw(seed: int, count: int) -> list[Scenario]:
+    """Strengths are even on a log scale, on both sides of where a job should die. None is thrown back."""
+    draws = random.Random(seed)
+
+    def between(low: float, high: float) -> float:
+        return low * math.exp(draws.random() * math.log(high / low))
+
+    scenarios = []
+    for number in range(count):
+        kind, timeout, retries = KINDS[number % len(KINDS)], 17 + int(2 * draws.random()), 3 + int(4 * draws.random())
+        fault: dict[str, object] = {"kind": kind, "at": "1s"}
+        if kind in ("link_down", "blackhole"):
+            fault["duration"] = f"{budget_s(timeout, retries) * between(0.25, 3):.2f}s"
+        elif kind == "link_flap":
+            down_s = round(budget_s(timeout, retries) * between(0.25, 3), 2)
+            fault |= {"down": f"{down_s}s", "up": "3s", "duration": f"{2 * down_s + 3:.2f}s"}
+        else:  # An adapter can spoil only what it sends.
+            fault |= {"rate": f"{between(0.1, 90):.2g}%", "direction": "out", "duration": "4s"}
+        scenarios.append({"name": f"{number + 1}", "ib_timeout": timeout, "retry_count": retries, "fault": fault})
+    return scenarios
+
+
+def campaign(file: Path, scenarios: Sequence[Scenario], nodes: Sequence[str], steps: int, path: str) -> Path:
+    def timers(scenario: Scenario) -> dict[str, int]:
+        return {key: scenario[key] for key in ("ib_timeout", "retry_count") if path == "verbs"}
+
+    job = {"name": "collective", "operations": ["all_reduce"], "sizes": ["16KiB"], "steps": steps, "nodes": nodes}
+    listed = [
+        {"name": each["name"], "transport": timers(each), "faults": [each["fault"] | {"target": nodes[1]}]}
+        for each in scenarios
+    ]
+    file.write_text(
+        json.dumps(
+            {"name": "fidelity", "workload": job, "transport": {"path": path, "timeout": "60s"}, "scenarios": listed}
+        )
+    )
+    return file
+
+
+def column(chosen: ibtestbed.Campaign, folder: Path, label: str) -> dict[str, Any]:
+    trials = json.loads((chosen.run(folder).path / "summary.json").read_text())["trials"]
+    results = {
+        trial["scenario"]: {"outcome": trial["outcome"], "cause": trial["cause"], "stall_s": round(trial["stall_s"], 2)}
+        for trial in trials
+        if trial["faults"] and trial["valid"]
+    }
+    steps_s = sorted(trial["latency_s"]["p50"] for trial in trials if not trial["faults"])
+    return {"label": label, "step_s": round(steps_s[len(steps_s) // 2], 4), "results": results}
+
+
+@contextmanager
+def guests() -> Iterator[None]:
+    """Those that are up are taken to be provisioned."""
+
+    def call(*arguments: str) -> None:
+        subprocess.run([sys.executable, "-m", "ibtestbed", *arguments], check=True)
+
+    if holder.standing("vm"):
+        yield
+        return
+    call("lab", "up", "--lab", "vm")
+    try:
+        call("provision", "--role", "rdma", "--role", "opensm", "--role", "ipoib")
+        yield
+    finally:
+        call("lab", "down")
+
+
+def on_cluster(scenarios: list[Scenario], inventory: str, steps: int, folder: Path) -> dict[str, Any]:
+    """A kind that its adapters cannot produce is left blank."""
+    nodes, possible = Where([inventory]).cluster().lab().topology.compute[:2], []
+    for kind in dict.fromkeys(KINDS):
+        own = [each for each in scenarios if each["fault"]["kind"] == kind]
+        try:
+            ibtestbed.load_campaign(campaign(folder / "cluster.yml", own, nodes, steps, "verbs"), inventory=inventory)
+            possible += own
+        except ibtestbed.IbtestbedError as error:
+            print(f"{kind} is left out: {error}", file=sys.stderr)
+    if not possible:
+        sys.exit("That cluster can run none of the scenarios.")
+    file = campaign(folder / "cluster.yml", possible, nodes, steps, "verbs")
+    return column(ibtestbed.load_campaign(file, inventory=inventory), folder / "cluster", Path(inventory).stem)
+
+
+def in_lab(scenarios: list[Scenario], lab: str, path: str, label: str, folder: Path) -> dict[str, Any]:
+    file = campaign(folder / f"{lab}-{path}.yml", scenarios, ["node1", "node2"], STEPS[lab], path)
+    return column(ibtestbed.load_campaign(file, lab=lab), file.with_suffix(""), label)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--inventory", "-i")
+    parser.add_argument("--steps", type=int, default=STEPS["cluster"], help="for the cluster: about 6 s of them")
+    parser.add_argument("--seed", type=int, default=2026)
+    parser.add_argument("--count", type=int, default=28)
+    options = parser.parse_args()
+    (folder := Path("runs", time.strftime("fidelity-%Y%m%d-%H%M%S"))).mkdir(parents=True)
+    if options.inventory:
+        kept = json.loads(KEPT.read_text())
+        added = on_cluster(draw(kept["seed"], kept["count"]), options.inventory, options.steps, folder)
+        kept["columns"][f"cluster {added['label']}"] = added
+    else:
+        scenarios = draw(options.seed, options.count)
+        with guests():
+            columns = {"vm": in_lab(scenarios, "vm", "verbs", "Soft-RoCE", folder)}
+        with tempfile.TemporaryDirectory(prefix="ibtestbed-") as home:
+            os.environ["IBTESTBED_HOME"] = home
+            columns["twin"] = in_lab(scenarios, "twin", "verbs", "Twin, `verbs`", folder)
+            columns["ip"] = in_lab(scenarios, "twin", "ip", "Twin, `ip`", folder)
+        machine = f"{os.cpu_count()} {platform.machine()} cores"
+        kept = {"seed": options.seed, "count": options.count, "machine": machine, "columns": columns}
+    KEPT.write_text(json.dumps(kept, indent=1) + "\n")
+    PAGE.write_text(fidelity_page.render(kept, draw(kept["seed"], kept["count"])))
+    print(f"Wrote {PAGE}. The runs are in {folder}.")
+
+
+if __name__ == "__main__":
+    main()

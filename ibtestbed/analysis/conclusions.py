@@ -1,0 +1,62 @@
+"""From the trials' digests to the summary of a run."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ibtestbed.analysis import costs
+from ibtestbed.analysis.digest import Digest, digests
+from ibtestbed.analysis.effects import effects
+from ibtestbed.analysis.expectations import check
+from ibtestbed.analysis.integrity import Result, integrity
+from ibtestbed.analysis.outages import retry_lines
+from ibtestbed.analysis.search import breaking_point
+from ibtestbed.analysis.summary import Summary
+from ibtestbed.store.records import RunInfo
+from ibtestbed.store.runfolder import RunFolder
+
+
+def analyse(folder: RunFolder) -> Summary:
+    info = folder.info()
+    return summarise(info, digests(folder, info.plan.trials, info.plan.topology))
+
+
+def summarise(info: RunInfo, read: Sequence[Digest]) -> Summary:
+    plan, unrepeatable = info.plan, _unrepeatable(read)
+    trials = [replace(e.summary, integrity="unknown") if e.trial.id in unrepeatable else e.summary for e in read]
+    baselines = {trial.id: trial for trial, each in zip(trials, read, strict=True) if each.result}
+    checks = [
+        check(expectation, trial, baselines.get(trial.baseline_id))
+        for trial in trials
+        for expectation in plan.expectations.get(trial.scenario, ())
+        if trial.valid and not trial.search  # A search breaks its expectations on purpose.
+    ]
+    return Summary(
+        run=info.id,
+        campaign=plan.name,
+        lab=info.lab,
+        trials_planned=len(plan.trials),
+        trials=trials,
+        expectations=checks,
+        protections=costs.side_by_side(trials, plan.cost),
+        projection=costs.project(trials, plan.cost),
+        effects=effects(trials),
+        savings=costs.savings(trials, plan),
+        searches=[breaking_point(search, plan, trials) for search in plan.searches],
+        retry_lines=retry_lines(trials),
+    )
+
+
+def _unrepeatable(read: Sequence[Digest]) -> set[str]:
+    """The trials whose baselines differ among themselves, though only their time limits and protections do."""
+
+    def recipe(each: Digest) -> object:
+        job = replace(each.trial.job, timeout_s=0, hang_limit_s=0, ib_timeout=0, retry_count=0, protection={})
+        return job, each.trial.workload_seed
+
+    firsts: dict[object, Result] = {}
+    unlike = {
+        recipe(each)
+        for each in read
+        if each.result and integrity(each.result, firsts.setdefault(recipe(each), each.result)) != "identical"
+    }
+    return {each.trial.id for each in read if recipe(each) in unlike}

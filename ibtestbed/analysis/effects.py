@@ -1,0 +1,134 @@
+"""What each scenario did to each of the five measures, against the paired baselines."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from operator import attrgetter
+from statistics import fmean
+from typing import Literal
+
+from ibtestbed.analysis import statistics
+from ibtestbed.analysis.summary import Effect, TrialSummary, Verdict, grouped
+from ibtestbed.campaign.plan import BASELINE
+
+Pair = tuple[TrialSummary, TrialSummary]  # A trial, and its baseline.
+
+
+@dataclass(frozen=True)
+class Measure:
+    """A change is a difference, a logarithm of a ratio, or a ratio less 1. So no change is always 0."""
+
+    key: str
+    name: str
+    change_is: Literal["difference", "logarithm", "share"]
+    is_good: bool  # More is better.
+    resolution: float  # Of a change.
+    negligible: float  # A smaller change is never claimed, however sure it is.
+
+    def value(self, trial: TrialSummary, baseline: TrialSummary) -> float | None:
+        value: float | None = attrgetter(self.key)(trial)
+        if self.key == "recovery_s" and trial.recovery_status == "censored":
+            return trial.recovery_at_least_s
+        if self.key == "latency_s.p99" and not trial.finished:  # The steps before its death were quick enough.
+            return None
+        if self.key == "throughput_per_s" and value and trial.finished and 0 < trial.duration_s < baseline.duration_s:
+            return value * baseline.duration_s / trial.duration_s  # Capped at the baseline's, noise would only lose.
+        return value
+
+    def change(self, trial: TrialSummary, baseline: TrialSummary) -> float | None:
+        own, base = self.value(trial, baseline), self.value(baseline, baseline)
+        return None if own is None or base is None else self.between(base, own)
+
+    def between(self, old: float, new: float) -> float | None:
+        if self.change_is == "difference":
+            return new - old
+        if not old or (self.change_is == "logarithm" and not new):
+            return None
+        return math.log(new / old) if self.change_is == "logarithm" else new / old - 1
+
+    def shown(self, change: float | None) -> float | None:
+        """As a difference or a ratio."""
+        if change is None or self.change_is == "difference":
+            return change
+        return math.exp(min(change, 700)) if self.change_is == "logarithm" else max(0.0, 1 + change)
+
+    def verdict(self, change: float, p_adjusted: float | None) -> Verdict:
+        if p_adjusted is None:
+            return "too_few"
+        if p_adjusted > statistics.FALSE_DISCOVERIES or abs(change) < self.negligible:
+            return "not_shown"
+        return "better" if (change > 0) == self.is_good else "worse"
+
+
+MEASURES = {
+    each.key: each
+    for each in (
+        Measure("accuracy", "Accuracy", "difference", True, 0.001, 0.005),
+        Measure("latency_s.p99", "Latency p99", "logarithm", False, 0.01, math.log(1.2)),
+        Measure("throughput_per_s", "Throughput", "share", True, 0.001, 0.02),
+        Measure("availability", "Availability", "difference", True, 0.001, 0.01),
+        Measure("recovery_s", "Recovery", "difference", False, 0.5, 1.0),
+    )
+}
+
+
+def pairs_by_title(trials: Sequence[TrialSummary]) -> dict[str, list[Pair]]:
+    """The valid trials whose baselines are valid and finished. A search chooses its own points, so it has none."""
+    sound = {trial.id: trial for trial in trials if trial.valid and trial.finished}
+    return {
+        title: [(trial, sound[trial.baseline_id]) for trial in own if trial.valid and trial.baseline_id in sound]
+        for title, own in grouped(trial for trial in trials if not trial.search).items()
+    }
+
+
+def effects(trials: Sequence[TrialSummary]) -> list[Effect]:
+    found = [
+        each
+        for title, pairs in pairs_by_title(trials).items()
+        if pairs and pairs[0][0].scenario != BASELINE
+        for each in _effects(title, pairs)
+    ]
+    corrected = statistics.adjusted([effect.p for effect, _ in found])
+    return [_judged(effect, change, p) for (effect, change), p in zip(found, corrected, strict=True)]
+
+
+def _effects(title: str, pairs: list[Pair]) -> Iterator[tuple[Effect, float]]:
+    """With each one's mean change. A measure that the baselines lack too is no measure of this job."""
+    for measure in MEASURES.values():
+        bases = [(trial, base, value) for trial, base in pairs if (value := measure.value(base, base)) is not None]
+        changes = [change for trial, base, _ in bases if (change := measure.change(trial, base)) is not None]
+        if not bases or (not changes and all(trial.finished and not trial.requests for trial, _, _ in bases)):
+            continue
+        test = statistics.paired(changes, measure.resolution) if changes else None
+        effect = Effect(
+            title=title,
+            workload=pairs[0][0].job,
+            measure=measure.key,
+            scale="difference" if measure.change_is == "difference" else "ratio",
+            baseline=fmean(value for _, _, value in bases),
+            repeats=len(changes),
+            missing=len(bases) - len(changes),
+        )
+        if test:
+            estimate, low, high = map(measure.shown, (test.mean, test.low, test.high))
+            effect = replace(effect, estimate=estimate, low=low, high=high, p=test.p)
+        if measure.key == "recovery_s":
+            effect = _with_censoring(effect, [trial for trial, _ in pairs])
+        yield effect, test.mean if test else 0.0
+
+
+def _with_censoring(effect: Effect, trials: Sequence[TrialSummary]) -> Effect:
+    """A recovery that never came counts as the least that it can have been, so the mean has no upper bound."""
+    seen = [trial.recovery_s for trial in trials if trial.recovery_s is not None]
+    unseen = [trial.recovery_at_least_s for trial in trials if trial.recovery_at_least_s is not None]
+    low, high = effect.low and max(0.0, effect.low), None if unseen else effect.high
+    return replace(effect, censored=len(unseen), median=statistics.censored_median(seen, unseen), low=low, high=high)
+
+
+def _judged(effect: Effect, change: float, p_adjusted: float | None) -> Effect:
+    verdict = MEASURES[effect.measure].verdict(change, p_adjusted)
+    if effect.missing and verdict == "better":  # Only the survivors were.
+        verdict = "not_shown"
+    if effect.missing > effect.repeats and effect.missing + effect.repeats >= statistics.LEAST_REPEATS:
+        verdict = "lost"
+    return replace(effect, p_adjusted=p_adjusted, verdict=verdict)
