@@ -29,7 +29,7 @@ KEPT = Path(__file__).with_suffix(".json")
 PAGE = Path(__file__).parents[1] / "docs/fidelity.md"
 KINDS = ("link_down", "link_flap", "packet_loss", "blackhole", "corruption", "link_down", "link_flap")
 # For a job that lasts some seconds on each.
-STEPS = {"twin": 1200, "vm": 65, "cluster": 100_000}
+STEPS = {"twin": 1500, "vm": 65, "cluster": 100_000}
 
 Scenario = dict[str, Any]
 

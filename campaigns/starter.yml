@@ -12,12 +12,12 @@ workload:
   steps: 600  # enough to outlast the faults
 
 transport:
-  path: ip  # TCP over IPoIB; on hosts with GPUs, verbs is NCCL over InfiniBand
+  path: ip  # TCP over IPoIB; or verbs, for RC queue pairs, which the twin emulates
   timeout: 30s  # the job gives up on a collective after this long
 
 protection: none  # or checkpoint, failover, or [checkpoint, failover]
 
-repeats: 1  # each repeat has the next seed, and its own baseline
+repeats: 1  # each repeat has the next seed, and its own baseline; an effect is claimed only from 3
 seed: 1
 
 scenarios:

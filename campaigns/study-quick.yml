@@ -16,7 +16,7 @@ scenarios:
       - {kind: latency, target: "node2:1", jitter: 2ms, at: 1s, duration: 3s, delay: 200ms}
   - name: train-bandwidth
     faults: &bandwidth
-      - {kind: bandwidth_limit, target: "node2:1", at: 1s, duration: 3s, rate: 1%}
+      - {kind: bandwidth_limit, target: "node2:1", at: 1s, duration: 3s, rate: 0.3%}
   - name: train-outage
     faults: &outage
       - {kind: link_down, target: "node2:1", at: 1s, duration: 5s}

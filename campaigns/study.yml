@@ -17,7 +17,7 @@ scenarios:
       - {kind: latency, target: "node2:1", jitter: 2ms, at: 1s, duration: 3s, delay: {sweep: [2ms, 20ms, 200ms]}}
   - name: train-bandwidth
     faults: &bandwidth
-      - {kind: bandwidth_limit, target: "node2:1", at: 1s, duration: 3s, rate: {sweep: [50%, 10%, 1%]}}
+      - {kind: bandwidth_limit, target: "node2:1", at: 1s, duration: 3s, rate: {sweep: [30%, 3%, 0.3%]}}
   - name: train-outage
     faults: &outage
       - {kind: link_down, target: "node2:1", at: 1s, duration: {sweep: [500ms, 2s, 5s]}}
