@@ -4,20 +4,15 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ibtestbed.analysis import costs
-from ibtestbed.analysis.digest import Digest, digests
+from ibtestbed.analysis.digest import Digest
 from ibtestbed.analysis.effects import effects
 from ibtestbed.analysis.expectations import check
 from ibtestbed.analysis.integrity import Result, integrity
 from ibtestbed.analysis.outages import retry_lines
+from ibtestbed.analysis.projection import project
 from ibtestbed.analysis.search import breaking_point
 from ibtestbed.analysis.summary import Summary
 from ibtestbed.store.records import RunInfo
-from ibtestbed.store.runfolder import RunFolder
-
-
-def analyse(folder: RunFolder) -> Summary:
-    info = folder.info()
-    return summarise(info, digests(folder, info.plan.trials, info.plan.topology))
 
 
 def summarise(info: RunInfo, read: Sequence[Digest]) -> Summary:
@@ -38,7 +33,7 @@ def summarise(info: RunInfo, read: Sequence[Digest]) -> Summary:
         trials=trials,
         expectations=checks,
         protections=costs.side_by_side(trials, plan.cost),
-        projection=costs.project(trials, plan.cost),
+        projection=project(trials, plan.cost),
         effects=effects(trials),
         savings=costs.savings(trials, plan),
         searches=[breaking_point(search, plan, trials) for search in plan.searches],

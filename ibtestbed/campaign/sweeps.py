@@ -1,4 +1,4 @@
-"""Turns each ``{sweep: [...]}`` of a campaign into the points that it stands for. A search's are its two ends."""
+"""Turns each ``{sweep: [...]}`` and ``{search: [...]}`` of a campaign into the points that it stands for."""
 
 import itertools
 import math

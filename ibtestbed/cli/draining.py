@@ -19,7 +19,7 @@ _HELP = "A switch, or a cable by one of its ends, such as leaf1:5."
 def _lab(where: Where, venue: Venue) -> Lab:
     if where.kind != LabKind.TWIN:
         return venue.lab
-    if not ((whole := lifecycle.find()) and (lab := lifecycle.find(lifecycle.status(whole).hosts))):
+    if not (lab := lifecycle.find_awake()):
         raise InputError("No lab is up, so there is no traffic to move. For a cluster, give -i.")
     return lab
 

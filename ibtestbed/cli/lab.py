@@ -55,7 +55,7 @@ def recover(where: Where) -> None:
         cluster = where.cluster()
         surveys, failures = survey_all(cluster.on_fabric)
         inventory = cluster.inventory_of([survey for survey in surveys if survey.python])
-    elif (whole := lifecycle.find()) and (standing := lifecycle.find(lifecycle.status(whole).hosts)):
+    elif standing := lifecycle.find_awake():
         inventory = standing.inventory
     else:
         out.print("No lab is up, so nothing is injected. For a cluster, give -i.")

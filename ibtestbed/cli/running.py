@@ -49,7 +49,8 @@ def carry_out(
     from ibtestbed.cli import results
     from ibtestbed.cli.progress import Progress
     from ibtestbed.engine import searches
-    from ibtestbed.engine.run import Run, describe_run, require_ready, sole_run
+    from ibtestbed.engine.provenance import describe_run
+    from ibtestbed.engine.run import Run, require_ready, sole_run
     from ibtestbed.engine.workload import fetch_models
     from ibtestbed.store import influx_server
 

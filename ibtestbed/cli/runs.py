@@ -29,8 +29,8 @@ def compare(
 ) -> None:
     """Set two runs side by side, and flag what really changed."""
     from ibtestbed.analysis import comparison
-    from ibtestbed.analysis.conclusions import analyse
     from ibtestbed.cli import results
+    from ibtestbed.report.reading import analyse
     from ibtestbed.store.runfolder import RunFolder
 
     one, other = RunFolder(first), RunFolder(second)
@@ -69,9 +69,9 @@ def export(
             out.print(f"Sent {refill(record, server, warn):,} points to {server.url}, database {server.bucket}.")
         return
 
-    from ibtestbed.analysis.conclusions import analyse
     from ibtestbed.report import export as files
     from ibtestbed.report import frames
+    from ibtestbed.report.reading import analyse
 
     to = to or folder / "export"
     try:

@@ -1,22 +1,16 @@
 """Runs a plan's trials on a lab, one after another."""
 
-import os
-import platform
-import secrets
-import time
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
-from importlib.metadata import version
 from itertools import chain
 from typing import Protocol
 
-from ibtestbed import __version__, paths
+from ibtestbed import paths
 from ibtestbed.campaign.plan import Plan, Trial
 from ibtestbed.engine import arming, deployment, failover
 from ibtestbed.engine.adapters import Adapters
 from ibtestbed.engine.ansible import Ansible
-from ibtestbed.engine.clock import now
 from ibtestbed.engine.live_copy import finding_lines, streaming
 from ibtestbed.engine.nodes import Fleet
 from ibtestbed.engine.ranks import Habit
@@ -37,12 +31,6 @@ from ibtestbed.store.runfolder import RunFolder
 _SWEEP_LIMIT_S = 35.0  # OpenSM may wait for its periodic sweep before it raises a port.
 _BOOT_LIMIT_S = 900.0
 _MOST_BROKEN = 3
-_TRANSPORTS = {
-    None: "On the path ip a job uses TCP, which retries with back-off. "
-    "An RDMA queue pair would retry at a fixed interval, then fail.",
-    "emulation": "The path verbs is emulated: the job's sockets are carried by a model of an RC queue pair, with its "
-    "fixed retry interval, its retry budget and its go-back-N. No RDMA is involved.",
-}
 
 
 class Watcher(Protocol):
@@ -59,24 +47,6 @@ def sole_run() -> Iterator[None]:
         raise LabError(f"Another run is using {paths.home()}. Wait for it, or set IBTESTBED_HOME to another folder.")
     with lock:
         yield
-
-
-def describe_run(plan: Plan, lab: Lab) -> RunInfo:
-    libraries = {name: version(name) for name in ("torch", "ansible-core", "ansible-runner", "scikit-learn")}
-    machine = {
-        "python": platform.python_version(),
-        "system": platform.platform(),
-        "cores": str(os.cpu_count()),
-    }
-    carriers = {trial.job.carrier for trial in plan.trials}
-    return RunInfo(
-        id=f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{secrets.token_hex(2)}",
-        started=now(),
-        lab=lab.name,
-        caveats=(*lab.caveats, *(text for carrier, text in _TRANSPORTS.items() if carrier in carriers)),
-        versions={"ibtestbed": __version__, **libraries, **lab.versions, **machine},
-        plan=plan,
-    )
 
 
 def cuts_of(trial: Trial) -> set[Cable]:

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 
 from ibtestbed.analysis import search
-from ibtestbed.analysis.digest import digests
 from ibtestbed.campaign.plan import Trial
 from ibtestbed.campaign.planner import Planner
+from ibtestbed.report.reading import digests
 from ibtestbed.store.runfolder import RunFolder
 
 

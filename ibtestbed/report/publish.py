@@ -5,9 +5,9 @@ from dataclasses import asdict
 from pathlib import Path
 
 from ibtestbed.analysis.conclusions import summarise
-from ibtestbed.analysis.digest import digests
 from ibtestbed.analysis.summary import Summary
 from ibtestbed.report.page import render, trial_drawer
+from ibtestbed.report.reading import digests
 from ibtestbed.store.runfolder import REPORT, SUMMARY, RunFolder
 
 

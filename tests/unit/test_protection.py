@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 
-from ibtestbed.analysis import costs
+from ibtestbed.analysis.projection import best_interval_s, checkpoint_loss
 from ibtestbed.campaign.load import load
 from ibtestbed.engine.output import output_of
 from ibtestbed.engine.workload import launch_order
@@ -135,10 +135,10 @@ def test_steps_that_are_done_again_count_once_and_are_priced():
 
 def test_the_projection_agrees_with_a_simulated_cluster_and_its_interval_is_the_best():
     draws, between_s, save_s, restart_s = random.Random(1), 1000, 30, 200
-    best_s = costs.best_interval_s(save_s, between_s)
+    best_s = best_interval_s(save_s, between_s)
     spans = [draws.expovariate(1 / between_s) for _ in range(200_000)]
     useful_s = sum(max(0, span - restart_s) // (best_s + save_s) * best_s for span in spans)
-    losses = [costs.checkpoint_loss(share * best_s, save_s, restart_s, between_s) for share in (1, 0.98, 1.02)]
+    losses = [checkpoint_loss(share * best_s, save_s, restart_s, between_s) for share in (1, 0.98, 1.02)]
     assert losses[0] == pytest.approx(1 - useful_s / sum(spans), rel=0.01)
     assert losses[0] == min(losses)
 

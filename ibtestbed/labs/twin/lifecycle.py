@@ -75,6 +75,11 @@ def find(hosts: Sequence[str] | None = None) -> Lab | None:
     return lab
 
 
+def find_awake() -> Lab | None:
+    """The twin that is up, with those of its hosts that have a namespace."""
+    return find(status(whole).hosts) if (whole := find()) else None
+
+
 def describe(topology: Topology, pid: int | None, versions: Mapping[str, str]) -> Lab:
     """With no process, it is a twin that has yet to be started, and no command can enter it."""
     enter = ("nsenter", f"--target={pid}", "--user", "--mount", "--pid", "--preserve-credentials")
