@@ -14,7 +14,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -73,8 +73,22 @@ def campaign(file: Path, scenarios: Sequence[Scenario], nodes: Sequence[str], st
     return file
 
 
-def column(chosen: ibtestbed.Campaign, folder: Path, label: str) -> dict[str, Any]:
-    trials = json.loads((chosen.run(folder).path / "summary.json").read_text())["trials"]
+def is_whole(folder: Path) -> bool:
+    summary = json.loads(file.read_text()) if (file := folder / "summary.json").exists() else None
+    return bool(summary and len(summary["trials"]) == summary["trials_planned"])
+
+
+def run(chosen: ibtestbed.Campaign, folder: Path) -> None:
+    """An invalid trial only leaves a blank."""
+    try:
+        chosen.run(folder, resume=True)
+    except ibtestbed.LabError:
+        if not is_whole(folder):
+            raise
+
+
+def column(folder: Path, label: str) -> dict[str, Any]:
+    trials = json.loads((folder / "summary.json").read_text())["trials"]
     results = {
         trial["scenario"]: {"outcome": trial["outcome"], "cause": trial["cause"], "stall_s": round(trial["stall_s"], 2)}
         for trial in trials
@@ -115,12 +129,16 @@ def on_cluster(scenarios: list[Scenario], inventory: str, steps: int, folder: Pa
     if not possible:
         sys.exit("That cluster can run none of the scenarios.")
     file = campaign(folder / "cluster.yml", possible, nodes, steps, "verbs")
-    return column(ibtestbed.load_campaign(file, inventory=inventory), folder / "cluster", Path(inventory).stem)
+    run(ibtestbed.load_campaign(file, inventory=inventory), folder / "cluster")
+    return column(folder / "cluster", Path(inventory).stem)
 
 
 def in_lab(scenarios: list[Scenario], lab: str, path: str, label: str, folder: Path) -> dict[str, Any]:
     file = campaign(folder / f"{lab}-{path}.yml", scenarios, ["node1", "node2"], STEPS[lab], path)
-    return column(ibtestbed.load_campaign(file, lab=lab), file.with_suffix(""), label)
+    if not is_whole(own := file.with_suffix("")):
+        with guests() if lab == "vm" else nullcontext():
+            run(ibtestbed.load_campaign(file, lab=lab), own)
+    return column(own, label)
 
 
 def main() -> None:
@@ -129,16 +147,16 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=STEPS["cluster"], help="for the cluster: about 6 s of them")
     parser.add_argument("--seed", type=int, default=2026)
     parser.add_argument("--count", type=int, default=28)
+    parser.add_argument("--out", type=Path, help="for the runs; what is finished there is not run again")
     options = parser.parse_args()
-    (folder := Path("runs", time.strftime("fidelity-%Y%m%d-%H%M%S"))).mkdir(parents=True)
+    (folder := options.out or Path("runs", time.strftime("fidelity-%Y%m%d-%H%M%S"))).mkdir(parents=True, exist_ok=True)
     if options.inventory:
         kept = json.loads(KEPT.read_text())
         added = on_cluster(draw(kept["seed"], kept["count"]), options.inventory, options.steps, folder)
         kept["columns"][f"cluster {added['label']}"] = added
     else:
         scenarios = draw(options.seed, options.count)
-        with guests():
-            columns = {"vm": in_lab(scenarios, "vm", "verbs", "Soft-RoCE", folder)}
+        columns = {"vm": in_lab(scenarios, "vm", "verbs", "Soft-RoCE", folder)}
         with tempfile.TemporaryDirectory(prefix="ibtestbed-") as home:
             os.environ["IBTESTBED_HOME"] = home
             columns["twin"] = in_lab(scenarios, "twin", "verbs", "Twin, `verbs`", folder)

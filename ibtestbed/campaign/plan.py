@@ -60,6 +60,10 @@ class Job:
         return {0} if self.settings.get("mode") == "replicas" else set(range(len(self.nodes)))
 
     @property
+    def path_text(self) -> str:
+        return self.path + " (emulated)" * (self.carrier == "emulation")
+
+    @property
     def unit(self) -> str:
         return "request" if self.serves else "step"
 

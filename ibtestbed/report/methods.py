@@ -6,8 +6,10 @@ from datetime import UTC, datetime
 from statistics import median
 
 from ibtestbed.analysis import statistics
+from ibtestbed.analysis.effects import MEASURES
 from ibtestbed.analysis.summary import Summary
 from ibtestbed.campaign.plan import Job
+from ibtestbed.report.vulnerability import show_change
 from ibtestbed.store.records import RunInfo
 
 _MOST_LISTED = 12
@@ -28,6 +30,9 @@ def methods(info: RunInfo, summary: Summary) -> dict[str, str]:
     seeds = sorted({trial.workload_seed for trial in plan.trials})
     invalid = Counter(trial.invalid_reason for trial in trials if not trial.valid)
     tests = sum(effect.p is not None for effect in summary.effects)
+    least = ", ".join(
+        f"{each.name.lower()} {show_change(key, each.shown(each.negligible) or 0)}" for key, each in MEASURES.items()
+    )
     return {
         "Testbed": f"Run {info.id} began on {started(info)}, on the {info.lab} lab with the topology "
         f"{plan.topology.name}. It used {versions or 'unrecorded versions'}, and analysis version "
@@ -45,8 +50,8 @@ def methods(info: RunInfo, summary: Summary) -> dict[str, str]:
         f"scale for latency. Intervals are Student's t at {statistics.CONFIDENCE:.0%}, each taken alone, and need "
         f"{statistics.LEAST_REPEATS} repeats. The {tests} two-sided tests are corrected together by Benjamini and "
         f"Hochberg's method, to a false discovery rate of {statistics.FALSE_DISCOVERIES:.0%}. An effect is claimed "
-        "only if it passes, and is at least 0.5 points of accuracy, 20% of latency, 2% of throughput, 1 point of "
-        "availability or 1 s of recovery. A recovery that was not seen is censored: it counts as the least that it "
+        f"only if it passes, and is no smaller, either way, than these: {least}. "
+        "A recovery that was not seen is censored: it counts as the least that it "
         "can have been, so the mean is a lower bound. A job that died has its throughput and availability over the "
         "time that it should have run, and no final accuracy or latency.",
         "Limits": " ".join(info.caveats) or "The lab declared none.",
@@ -55,8 +60,7 @@ def methods(info: RunInfo, summary: Summary) -> dict[str, str]:
 
 def _job(job: Job) -> str:
     timers = f" with ib_timeout {job.ib_timeout} and retry_count {job.retry_count}" * (job.ib_timeout is not None)
-    path = f"{job.path}{' (emulated)' * (job.carrier == 'emulation')}{timers}"
-    return f"{job.text}, on {len(job.nodes)} nodes, over {path}, and a timeout of {job.timeout_s:g} s"
+    return f"{job.text}, on {len(job.nodes)} nodes, over {job.path_text}{timers}, and a timeout of {job.timeout_s:g} s"
 
 
 def _listed(texts: Iterable[str]) -> str:

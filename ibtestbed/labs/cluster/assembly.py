@@ -120,5 +120,5 @@ def _caveats(surveys: Sequence[Survey]) -> list[str]:
 
 def _versions(surveys: Sequence[Survey]) -> dict[str, str]:
     systems = {survey.sections["system"] for survey in surveys}
-    torches = {survey.sections["job_python"].partition("\n")[2] for survey in surveys} - {""}
+    torches = {survey.sections["job_python"].partition("\n")[2].partition(",")[0] for survey in surveys} - {""}
     return {"torch": "; ".join(sorted(torches)), "nodes": "; ".join(sorted(systems))}
