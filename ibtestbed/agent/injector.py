@@ -31,7 +31,9 @@ class Injection:
         self._steps: list[steps.Step] = []
 
     def fire(self) -> None:
-        if self._cancelled.wait(max(0.0, self._order["at"] - _PREPARE_S - time.monotonic())):
+        # The end is fixed, so a fault that is still being prepared at its time would be cut short.
+        prepare_at = self._order["at"] - _PREPARE_S * self._order.get("slowness", 1)
+        if self._cancelled.wait(max(0.0, prepare_at - time.monotonic())):
             self._emit("skipped")
             return
         try:

@@ -25,6 +25,7 @@ class Schedule:
         recorder: Recorder | None,
         record: Callable[[FaultPlanned | FaultChanged], None],
         unguarded_until: float | None,
+        slowness: float,
     ) -> None:
         """A host with no guard injects nothing that would last beyond ``unguarded_until``."""
         self._trial = trial
@@ -32,6 +33,7 @@ class Schedule:
         self._recorder = recorder
         self._record = record
         self._unguarded_until = unguarded_until
+        self._slowness = slowness
         self._numbers = {self._name(number): number for number in range(len(trial.injections))}
         # When each rank finished each step that a fault waits for.
         self._awaited: dict[int, dict[int, float]] = {fault.at_step: {} for fault in trial.faults}
@@ -109,8 +111,8 @@ class Schedule:
         which = {"fault": self._name(number), "armed": armed_name(self._trial, number), "variant": variant}
         for place, host in enumerate(self._phases[number]):
             node, seed = self._fleet.nodes[host], (self._trial.fault_seed * 1000 + number) * 10**6 + place * 1000
-            at = planned + node.clock.offset_s
-            node.order("fire", **which, at=at, duration_s=fault.duration_s, flap_s=fault.flap_s, seed=seed)
+            when = {"at": planned + node.clock.offset_s, "duration_s": fault.duration_s, "flap_s": fault.flap_s}
+            node.order("fire", **which, **when, seed=seed, slowness=self._slowness)
 
     def take(self, message: Message) -> FaultChanged | None:
         """A fault on several hosts starts with the first of them, and is effective or reverted with the last."""

@@ -60,7 +60,7 @@ class TrialRun:
         self._record = record
         self._recorder = Recorder(reader, record, lab.slowness) if reader else None
         unguarded_until = lab.ends_at and lab.ends_at - lab.link_up_s
-        self._schedule = Schedule(trial, fleet, self._recorder, record, unguarded_until)
+        self._schedule = Schedule(trial, fleet, self._recorder, record, unguarded_until, lab.slowness)
         self.ranks = Ranks(trial, lab, fleet, habit, record, log)
 
     @property
