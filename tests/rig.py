@@ -58,7 +58,7 @@ class Rig:
     def injected(self, name, phase="effective"):
         """From when its first fault has reached the phase. Then all are called off, and must read back as undone."""
         trial, self.events = self._trials[name], []
-        self._schedule = schedule = Schedule(trial, self._fleet, None, self.events.append, None)
+        self._schedule = schedule = Schedule(trial, self._fleet, None, self.events.append, None, self.lab.slowness)
         try:
             schedule.start_machinery()
             eventually(lambda: self._listen() or schedule.is_ready())
