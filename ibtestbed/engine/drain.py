@@ -4,8 +4,10 @@ import json
 import time
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from ibtestbed.engine.clock import now
+from ibtestbed.engine.failover import Status
 from ibtestbed.engine.monitor import Lookout
 from ibtestbed.errors import InputError, LabError
 from ibtestbed.fabric import drains, targets
@@ -28,11 +30,13 @@ class Drained:
 class Drains:
     def __init__(self, lab: Lab) -> None:
         self._lab = lab
-        self._scope = scope = lab.scope
-        able = [host for host, own in scope.equipment.items() if own.failover]
-        answers = side_by_side(lambda host: self._run(host, [*scope.equipment[host].failover, "status"]), able)
-        self._running = {host: status for host, text in zip(able, answers, strict=True) if (status := json.loads(text))}
-        self._installed = able
+        self._scope = lab.scope
+        self._installed = [host for host, own in lab.scope.equipment.items() if own.failover]
+
+    @cached_property
+    def _running(self) -> dict[str, Status]:
+        statuses = side_by_side(self._status, self._installed)
+        return {host: status for host, status in zip(self._installed, statuses, strict=True) if status}
 
     def cables(self, target: str) -> list[Cable]:
         topology = self._scope.topology
@@ -115,10 +119,17 @@ class Drains:
         own = (topology.cable_at.get(port) for host in topology.compute for port in topology.rails(host))
         return max(rates.get(c, 0.0) for c in cables), max(rates.get(c, 0.0) for c in own if c), last
 
+    def _status(self, host: str) -> Status | None:
+        try:
+            status: Status | None = json.loads(self._run(host, [*self._scope.equipment[host].failover, "status"]))
+        except LabError:
+            if not self._scope.lends_failover:
+                raise
+            return None  # No run has installed it yet.
+        return status
+
     def _run(self, host: str, argv: Sequence[str]) -> str:
         answer = self._lab.hosts[host].shell.run(argv)
-        if answer.code and argv[-1] == "status" and self._scope.lends_failover:
-            return "null"  # No run has installed it yet.
         if answer.code:
             raise LabError(f"{host}: {answer.complaint}")
         return answer.text

@@ -19,9 +19,8 @@ DOCS = paths.DATA / "docs"
 
 
 def test_the_site_builds_with_no_broken_link(tmp_path):
-    subprocess.run(
-        [sys.executable, "-m", "mkdocs", "build", "--strict", "-q", "-d", tmp_path], cwd=paths.DATA, check=True
-    )
+    # With --quiet, --strict would pass any warning.
+    subprocess.run([sys.executable, "-m", "mkdocs", "build", "--strict", "-d", tmp_path], cwd=paths.DATA, check=True)
     assert "heat-map.svg" in (tmp_path / "index.html").read_text()
 
 

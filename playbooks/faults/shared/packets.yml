@@ -10,16 +10,14 @@ spoiler: "{{ site.agent + ['pter', site.parameters.rate, site.device, site.numbe
 
 ways:
   wire: &wire
-    mechanism: "{{ on_the_twin }} on the twin's cable"
+    mechanism: "{{ on_the_twin }} on the {{ 'guest' if site.way == 'tap' else 'twin' }}'s cable"
     emulated: true
     inject: "{{ ['ibtwin', 'wire', 'add', site.id, site.port] + words }}"
     revert: [ibtwin, wire, remove, "{{ site.id }}"]
     read: [ibtwin, wire, show, "{{ site.id }}"]
     injected: ^in place
     reverted: ^absent$
-  tap:
-    <<: *wire
-    mechanism: "{{ on_the_twin }} on the guest's cable"
+  tap: *wire
   netem:
     mechanism: "{{ 'tbf' if 'rate' in settings else 'netem' }}"
     inject: "{{ site.agent + ['netem', 'add', site.id, site.interface] + words }}"
