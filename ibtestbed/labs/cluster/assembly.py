@@ -88,7 +88,6 @@ def _host(survey: Survey) -> Host:
         tool_options=("-z", f"{survey.folder}/diags.conf") if survey.member.settings.m_key else (),
         before_mads=() if survey.sections["mads"] and not survey.sudo and not is_by_tools else None,
         m_key=survey.member.settings.m_key,
-        shares_cores=survey.member.settings.lab == "vm",
         guard=survey.guard,
         unready=_why_unready(survey),
         holder=survey.holder,
