@@ -119,11 +119,16 @@ def armed(tmp_path_factory):
 def rig(armed):
     armed.sh("sm1", "ibqueryerrors -kK >/dev/null || true")
     yield armed
-    try:
-        eventually(lambda: armed.sh("sm1", STATE) == armed.pristine, 30)
-    except AssertionError:
-        assert armed.sh("sm1", STATE) == armed.pristine
+    comes_to(lambda: armed.sh("sm1", STATE), armed.pristine)
     assert armed.reaches("node1", "node3")
+
+
+def comes_to(read, wanted):
+    """A failure shows what was read."""
+    try:
+        eventually(lambda: read() == wanted, 30)
+    except AssertionError:
+        assert read() == wanted
 
 
 def settles_at(measure, wanted):
@@ -230,7 +235,7 @@ def test_bit_errors_take_long_packets(rig):
         short, long = rig.lost(), rig.lost(count=1000, size=4064)
     assert near(1 - (1 - 1e-5) ** (8 * 52), short)
     assert near(1 - (1 - 1e-5) ** (8 * 4092), long)
-    eventually(lambda: rig.counter("SymbolErrorCounter", "leaf1") == sum(short + long))
+    comes_to(lambda: rig.counter("SymbolErrorCounter", "leaf1"), sum(short + long))
 
 
 @pytest.mark.parametrize("name", ["loss", "corruption"])
@@ -239,9 +244,7 @@ def test_each_lost_packet_is_a_receive_error_where_it_was_going(rig, name):
         sent, received = rig.lost(), rig.lost("node3", "node1")
     assert near(0.1, sent)
     assert near(0.1, received)
-    eventually(
-        lambda: [rig.counter("PortRcvErrors", node) for node in ("leaf1", "node1")] == [sum(sent), sum(received)]
-    )
+    comes_to(lambda: [rig.counter("PortRcvErrors", node) for node in ("leaf1", "node1")], [sum(sent), sum(received)])
     assert rig.counter("SymbolErrorCounter", "leaf1") == 0
 
 
@@ -250,7 +253,7 @@ def test_loss_in_bursts(rig):
         lost = rig.lost(count=8000)
     assert statistics.mean(lost) == pytest.approx(0.1, abs=0.04)
     assert statistics.mean(len(list(run)) for is_lost, run in groupby(lost) if is_lost) == pytest.approx(5, abs=1.5)
-    eventually(lambda: rig.counter("PortRcvErrors", "leaf1") == sum(lost))
+    comes_to(lambda: rig.counter("PortRcvErrors", "leaf1"), sum(lost))
 
 
 def test_a_blackhole_is_silent_and_may_be_one_way(rig):
