@@ -36,6 +36,8 @@ class Measure:
         return value
 
     def change(self, trial: TrialSummary, baseline: TrialSummary) -> float | None:
+        if self.key == "accuracy" and trial.requests and trial.integrity in ("identical", "within_tolerance"):
+            return 0.0  # The same answers. Its share differs only by which requests were lost.
         own, base = self.value(trial, baseline), self.value(baseline, baseline)
         return None if own is None or base is None else self.between(base, own)
 

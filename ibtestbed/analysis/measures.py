@@ -85,10 +85,10 @@ def summarise_trial(timeline: Timeline, baseline: Timeline | None, topology: Top
 
 
 def _accuracy(timeline: Timeline) -> float | None:
-    if timeline.requests:
-        return timeline.requests.accuracy
     if not timeline.progress.completed:
         return None
+    if timeline.requests:
+        return timeline.requests.accuracy
     final = timeline.steps.accuracies(0).final
     return timeline.steps.share_right() if final is None else final
 

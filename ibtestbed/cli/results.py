@@ -50,7 +50,8 @@ def _show_conclusions(summary: Summary) -> None:
         out.print(f"Worst for {workload}:")
         for each in ranking[:_MOST_RANKED]:
             interval = f" ({each.cell.interval})" * bool(each.cell.interval)
-            out.print(f"  {each.title}: {each.measure.lower()} {each.cell.text}{interval}, {each.cell.repeats}")
+            dead = f"; {each.finished} of {each.trials} finished" * (each.finished < each.trials)
+            out.print(f"  {each.title}: {each.measure.lower()} {each.cell.text}{interval}, {each.cell.repeats}{dead}")
     if too_few := advice.on_repeats(summary):
         out.print(too_few)
     elif summary.effects and all(effect.verdict in ("not_shown", "too_few") for effect in summary.effects):

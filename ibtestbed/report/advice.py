@@ -42,7 +42,9 @@ def on_retries(summary: Summary) -> Iterator[Advice]:
         if least := retries.least_timeout(max(outage_s, budget_s), wanted_count):
             wanted = f"{wanted_count}, a budget of {show_seconds(retries.budget_s(least, wanted_count))}"
             text += f" By the formula it would have survived with ib_timeout {least} and retry_count {wanted}."
-            text += f" The job's own timeout must be over {show_seconds(outage_s + retries.interval_s(least))} too."
+            wait_s = outage_s + retries.interval_s(least)
+            if any(trial.transport["timeout_s"] <= wait_s for trial in own):
+                text += f" The job's own timeout must be over {show_seconds(wait_s)} too."
         presets = (name for name, own in retries.PRESETS.items() if retries.budget_s(own, 7) > max(outage_s, budget_s))
         text += f" Of NCCL's defaults, {' and '.join(presets) or 'none'} would do."
         seen = (line for line in summary.retry_lines if (line.longest_survived_s or 0) >= outage_s)
@@ -77,7 +79,9 @@ def _on_silence(summary: Summary, trials: Sequence[TrialSummary]) -> Iterator[Ad
         yield Advice(text, _titles(own))
 
     def is_unseen(title: str) -> bool:
-        faults = (fault for trial in summary.by_title[title] if trial.valid for fault in trial.faults)
+        faults = [fault for trial in summary.by_title[title] if trial.valid for fault in trial.faults]
+        if all(fault.kind == "silent_corruption" for fault in faults):  # The time is what flipping the bits took.
+            return False
         return not any(fault.detected_s.keys() - {"job"} for fault in faults)
 
     slowed = (each.title for each in summary.effects if each.verdict == "worse" and each.measure != "accuracy")

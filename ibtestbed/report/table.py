@@ -83,7 +83,7 @@ def _cell(
     pairs = [] if scenario == BASELINE else baseline_pairs(summary, trials, measure)
     against = ""
     if pairs and show is show_share:
-        against = f"{median(own - base for own, base in pairs) * 100:+.1f} points"
+        against = f"{median(own - base for own, base in pairs) * 100:+z.1f} points"
     elif pairs and all(base for _, base in pairs):
         against = f"{median(own / base for own, base in pairs):.2f}\N{MULTIPLICATION SIGN}"
     return Cell(show(median(known)), against, spread)

@@ -113,6 +113,12 @@ def test_a_dead_job_has_no_accuracy_and_no_flattering_latency():
     assert (found["throughput_per_s"].verdict, found["throughput_per_s"].estimate) == ("worse", pytest.approx(0.2))
 
 
+def test_a_death_is_ranked_with_a_measure_that_has_a_figure():
+    ((ranked,),) = vulnerability.rankings(with_deaths(5)).values()
+    assert (ranked.share_lost, ranked.finished, ranked.trials) == (1, 0, 5)
+    assert ranked.cell.text.startswith("-80")
+
+
 def test_the_censored_median_is_unbiased_where_dropping_is_not():
     draws = np.random.default_rng(4)
     times, ends = draws.exponential(5, 2000), draws.uniform(0, 10, 2000)

@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 
 from ibtestbed.analysis.causes import cause_of, find_failure
+from ibtestbed.analysis.effects import MEASURES
 from ibtestbed.analysis.measures import summarise_trial
 from ibtestbed.analysis.timeline import build_timeline
 from ibtestbed.analysis.transport import describe_transport
@@ -240,14 +241,16 @@ def test_requests_count_from_when_they_were_due_and_the_unanswered_rank_last():
             for n, latency in enumerate(latencies)
         ]
 
-    _, baseline = summary(planned, ended([0.01] * 100), [0, 0])
+    whole, baseline = summary(planned, ended([0.01] * 100), [0, 0])
     own, _ = summary(planned, ended([0.01] * 90 + [1.5] * 8 + [None] * 2, checksum=1), [0, -9], baseline)
     assert (own.outcome, own.integrity, own.cause) == ("completed", "within_tolerance", None)
     assert (own.requests.timely, own.requests.late, own.requests.lost, own.requests.wrong) == (90, 8, 2, 1)
     assert (own.availability, own.accuracy) == (0.9, pytest.approx(97 / 98))
+    assert own.accuracy < whole.accuracy
+    assert MEASURES["accuracy"].change(own, whole) == 0
     assert (own.latency_s.p50, own.latency_s.p99) == (0.01, None)
     dead, _ = summary(planned, ended([0.01] * 20), [1, 0], baseline)
-    assert (dead.outcome, dead.availability, dead.requests.lost) == ("failed", 0.2, 80)
+    assert (dead.outcome, dead.availability, dead.requests.lost, dead.accuracy) == ("failed", 0.2, 80, None)
     assert dead.throughput_per_s == pytest.approx(19 / 9.9)
 
 
