@@ -71,7 +71,7 @@ def summarise_trial(timeline: Timeline, baseline: Timeline | None, topology: Top
         failovers=timeline.failovers.count,
         no_path_s=timeline.failovers.without_path(),
         retransmission_timeouts=timeline.ended.retransmission_timeouts if timeline.ended else None,
-        ranks=timeline.steps.rank_times(),
+        ranks=timeline.steps.rank_times,
         requests=requests.summary() if requests else None,
         collectives=timeline.steps.collectives(),
         faults=faults,

@@ -2,7 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from statistics import fmean
 
 import numpy as np
@@ -62,8 +63,12 @@ class Steps:
 
     def losses(self, origin: float) -> Curve:
         """The mean over the ranks that see one."""
+        return replace(self._losses, at_s=self._losses.at_s - origin)
+
+    @cached_property
+    def _losses(self) -> Curve:
         seen = ([rank.loss for rank in ranks if rank.loss is not None] for ranks in self._steps)
-        points = zip(self.numbers, self.finished - origin, seen, strict=True)
+        points = zip(self.numbers, self.finished, seen, strict=True)
         return Curve.of([(step, at_s, sum(own) / len(own)) for step, at_s, own in points if own])
 
     def accuracies(self, origin: float) -> Curve:
@@ -73,6 +78,7 @@ class Steps:
         known = (each for each in self._evaluations if each.held_out_loss is not None)
         return Curve.of([(each.step, each.t - origin, each.held_out_loss or 0.0) for each in known])
 
+    @cached_property
     def rank_times(self) -> list[RankTimes]:
         times: defaultdict[int, list[tuple[float, float]]] = defaultdict(list)
         for report in (report for ranks in self._steps[1:] for report in ranks):

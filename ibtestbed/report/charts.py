@@ -131,7 +131,7 @@ def behaviour_figure(timeline: Timeline, baseline: Timeline | None) -> dict[str,
             answered_ms = np.sort(each.requests.latency_s)[: len(each.requests.answers)] * 1000
             shares = np.arange(1, len(answered_ms) + 1) / len(each.requests.due)
             spread.append(_line(answered_ms, shares, name, colour, shape="hv"))
-    ranks = timeline.steps.rank_times()
+    ranks = timeline.steps.rank_times
     bars = {"type": "bar", "x": [html.escape(rank.node) for rank in ranks]}
     shares_of_time = [
         bars | {"name": "compute", "y": [round(rank.compute_s, 3) for rank in ranks], "marker": {"color": JOB}},

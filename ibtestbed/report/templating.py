@@ -3,6 +3,7 @@
 from functools import cache
 
 import jinja2
+from pydantic_core import to_json
 
 from ibtestbed import units
 
@@ -17,5 +18,6 @@ def template(name: str) -> jinja2.Template:
     )
     environment.filters |= {"seconds": units.show_seconds, "share": units.show_share, "rate": units.show_rate}
     environment.filters["figure"] = units.show_figure
-    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
+    # Charts are mostly floats, which the standard library is slow to write.
+    environment.policies["json.dumps_function"] = lambda value, **_: to_json(value).decode()
     return environment.get_template(name)

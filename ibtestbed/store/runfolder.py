@@ -1,5 +1,6 @@
 """Writes and reads a run folder. Its record is only ever appended to."""
 
+import io
 import json
 import os
 import threading
@@ -162,7 +163,7 @@ class RunFolder:
 
 def _read_lines(file: Path, adapter: TypeAdapter[_Line]) -> list[_Line]:
     records = []
-    lines = file.read_bytes().splitlines(keepends=True) if file.exists() else []
+    lines = io.BytesIO(file.read_bytes() if file.exists() else b"")
     read = adapter.validator.validate_json
     for number, line in enumerate(lines, 1):
         try:
