@@ -28,6 +28,7 @@ def assert_rerouted(bench, scenario):
 
 
 @pytest.mark.slow
+@pytest.mark.alone
 def test_a_real_40_switch_fabric_reroutes_around_a_cut_uplink(bench):
     listing = sample_file("ibnetdiscover-ndr-dgx")
     assert "Findings: none" in bench.call("doctor", "--from", listing)
