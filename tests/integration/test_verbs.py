@@ -73,10 +73,11 @@ def test_a_rerouted_uplink_survives_half_a_second_of_budget(outages):
 
 
 @pytest.mark.alone
-def test_loss_costs_whole_windows_and_tcp_never_sees_it(outages):
+def test_loss_costs_the_packets_behind_it_and_tcp_never_sees_it(outages):
     loss = outages[0]["loss"]
     counters = loss["transport"]["hw_counters"]
-    assert counters["out_of_sequence"] > 3 * counters["packet_seq_err"] > 0
+    # How much is in flight behind a lost packet is up to the scheduler. The unit tests count a full window.
+    assert counters["out_of_sequence"] > counters["packet_seq_err"] > 0
     assert (loss["integrity"], loss["retransmission_timeouts"]) == ("identical", 0)
 
 
