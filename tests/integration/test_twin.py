@@ -29,6 +29,18 @@ try:
 except OSError:
     print("lost")
 """
+RETRAIN_AMID_SWEEPS = """
+field() { smpquery -D portinfo 0,1,1 2 | sed -n "s/^$1:[.]*//p"; }
+is_up() { [ "$(field PhysLinkState) $(field LinkState)" = "LinkUp Active" ]; }
+for mask in $(seq 15 | sed 's/.*/1 3/'); do
+    for _ in 1 2 3; do ibtwin opensm sweep sm1 >/dev/null; done &
+    ibtwin opensm sweep sm1 >/dev/null
+    ibportstate -D 0,1,1 2 width $mask reset >/dev/null
+    wait
+    for _ in $(seq 500); do is_up && break; ibtwin opensm sweep sm1 >/dev/null; done
+    field LinkWidthActive
+done
+"""
 PORTS = [(switch, port) for switch in ("leaf1", "leaf2") for port in range(1, 7)]
 PORTS += [(switch, port) for switch in ("spine1", "spine2") for port in range(1, 4)]
 
@@ -156,6 +168,11 @@ def test_a_host_can_disable_its_own_port_and_undo_it(twin):
     eventually(lambda: not twin.send("node1", "node2-ib0"))
     twin.on("node1", *own_port, "on")
     eventually(lambda: twin.send("node1", "node2-ib0"))
+
+
+def test_a_sweep_does_not_put_back_the_width_that_a_link_had(twin):
+    widths = twin.on("sm1", "sh", "-ec", RETRAIN_AMID_SWEEPS).split()
+    assert widths == ["1X", "4X"] * 15
 
 
 @pytest.mark.parametrize(("rate", "gets_through"), [("0", True), ("1", False)])

@@ -13,7 +13,7 @@ from ibtestbed.errors import InputError, unknown
 from ibtestbed.fabric.topology import Topology
 from ibtestbed.labs.twin import layout
 from ibtestbed.labs.twin.netfile import simulated_name
-from ibtestbed.labs.twin.simulator import Simulator
+from ibtestbed.labs.twin.simulator import FIXED_PORT_OPTIONS, Simulator
 from ibtestbed.slot import wait_until
 
 # OpenSM's own timers would make a standby wait a minute. Left to itself, it would also undo a link's lowered rate.
@@ -29,7 +29,7 @@ force_log_flush TRUE
 accum_log_file FALSE
 log_max_size 16
 console local
-"""
+""" + "".join(f"{name} {value}\n" for name, value in FIXED_PORT_OPTIONS.items())
 _STATUS = re.compile(rb"(?s)QP0 MADs outstanding +: (\d+).*?QP0 MADs sent +: (\d+)")
 _STUCK_LOOKS = 4
 _POLLS = 20  # Even one that is stuck answers so many between two looks.

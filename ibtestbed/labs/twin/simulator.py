@@ -13,6 +13,15 @@ from ibtestbed.labs.twin.dump import Dumps, Subnet
 from ibtestbed.labs.twin.netfile import netfile, simulated_name
 
 _PROMPT = b"sim> "
+# OpenSM's options for the fields of a port that ibsim does not let it set. With other values it writes to every port
+# in every sweep, and what it read a moment before then undoes a change of the link's rate.
+FIXED_PORT_OPTIONS = {
+    "local_phy_errors_threshold": 0,
+    "overrun_errors_threshold": 0,
+    "subnet_timeout": 31,
+    "m_key_lease_period": 4089,
+    "part_enforce": "off",
+}
 
 
 class Simulator:

@@ -13,6 +13,7 @@ from ibtestbed.errors import LabError
 from ibtestbed.labs import holder
 from ibtestbed.labs.shell import Shell
 from ibtestbed.labs.twin import requirements
+from ibtestbed.labs.twin.simulator import FIXED_PORT_OPTIONS
 from ibtestbed.labs.vm import image, qemu
 from ibtestbed.labs.vm.layout import address, guests
 from ibtestbed.paths import find_program
@@ -106,6 +107,7 @@ def _inventory(names: tuple[str, ...], folder: Path) -> dict[str, object]:
         "ibtestbed_python_folder": "/opt/python",
         "ibtestbed_skip_roles": ["python", "grafana"],  # PyTorch is on a disk of its own, and Debian has no Grafana.
         "ibtestbed_opensm_listen_s": 3,
+        "ibtestbed_opensm_options": FIXED_PORT_OPTIONS,
         "ibtestbed_influxdb_password": secrets.token_urlsafe(16),
     }
     return {
