@@ -96,7 +96,7 @@ def timeline_figure(timeline: Timeline, baseline: Timeline | None) -> dict[str, 
         (times, _axis("latency (ms)" if requests else "step time (ms)", type="log", tickvals=_TICKS_MS)),
         (_fates(requests, timeline.origin, job.settings["rate"]) if requests else [], _axis("requests due")),
         (losses, _axis("loss", rangemode="tozero")),
-        (accuracies, _axis("accuracy", tickformat=".0%")),
+        (accuracies, _axis("accuracy", tickformat=".2~%")),
         (cables, _axis("traffic (Mb/s)", rangemode="tozero")),
     ]
     panels = [panel for panel in panels if any(trace["x"] for trace in panel[0])]
@@ -139,7 +139,7 @@ def behaviour_figure(timeline: Timeline, baseline: Timeline | None) -> dict[str,
     ]
     panels = [
         (losses, _axis("step"), _axis("loss (dotted: held out)", rangemode="tozero")),
-        (accuracies, _axis("step"), _axis("held-out accuracy", tickformat=".0%")),
+        (accuracies, _axis("step"), _axis("held-out accuracy", tickformat=".2~%")),
         (shares_of_time, _axis("rank's node", type="category"), _axis("seconds")),
         (
             spread,

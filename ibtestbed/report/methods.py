@@ -30,6 +30,7 @@ def methods(info: RunInfo, summary: Summary) -> dict[str, str]:
     seeds = sorted({trial.workload_seed for trial in plan.trials})
     invalid = Counter(trial.invalid_reason for trial in trials if not trial.valid)
     tests = sum(effect.p is not None for effect in summary.effects)
+    corrected = f"The {tests} two-sided tests are" if tests > 1 else "Two-sided tests, where the repeats allow any, are"
     least = ", ".join(
         f"{each.name.lower()} {show_change(key, each.shown(each.negligible) or 0)}" for key, each in MEASURES.items()
     )
@@ -48,7 +49,7 @@ def methods(info: RunInfo, summary: Summary) -> dict[str, str]:
         "Statistics": "The trial is the unit. An effect is the mean over repeats of the change from the paired "
         "baseline: a difference for accuracy, availability and recovery, a ratio for throughput, and a ratio on a log "
         f"scale for latency. Intervals are Student's t at {statistics.CONFIDENCE:.0%}, each taken alone, and need "
-        f"{statistics.LEAST_REPEATS} repeats. The {tests} two-sided tests are corrected together by Benjamini and "
+        f"{statistics.LEAST_REPEATS} repeats. {corrected} corrected together by Benjamini and "
         f"Hochberg's method, to a false discovery rate of {statistics.FALSE_DISCOVERIES:.0%}. An effect is claimed "
         f"only if it passes, and is no smaller, either way, than these: {least}. "
         "A recovery that was not seen is censored: it counts as the least that it "

@@ -1,6 +1,7 @@
 import math
 
 from ibtestbed.report.publish import publish
+from ibtestbed.store import records
 from tests import madeup
 
 
@@ -20,3 +21,16 @@ def test_names_stay_text_and_a_dead_job_with_a_nan_loss_is_drawn(tmp_path, open_
     assert "not seen to recover" in finding
     assert page.locator("img").count() == 0
     assert problems == []
+
+
+def test_close_accuracies_get_labels_that_differ_and_one_repeat_counts_no_tests(tmp_path, open_report):
+    plan = madeup.plan()
+    made = madeup.record(plan.trials[0], [0.1] * 100)
+    made.events.insert(1, records.Evaluated(t=madeup.ORIGIN, rank=0, step=1, accuracy=0.892))
+    publish(madeup.write(tmp_path, plan, made))
+    page, _ = open_report(tmp_path / "report.html")
+    page.wait_for_function("document.querySelectorAll('.chart.js-plotly-plot').length === 2")
+    for chart in page.locator(".chart").all():
+        labels = [text for text in chart.locator(".yaxislayer-above text").all_text_contents() if "%" in text]
+        assert len(set(labels)) == len(labels) > 1
+    assert "0 two-sided tests" not in page.locator("#methods").inner_text()
