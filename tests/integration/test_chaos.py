@@ -76,7 +76,7 @@ def assert_nothing_is_left(bench):
 @pytest.mark.parametrize(
     ("trials", "kinds", "kills"),
     [
-        pytest.param(5, list(CHOICES)[:4], 1, id="short"),
+        pytest.param(5, list(CHOICES)[:4], 1, id="short", marks=pytest.mark.slow),
         pytest.param(200, list(CHOICES), 12, id="long", marks=pytest.mark.soak),
     ],
 )

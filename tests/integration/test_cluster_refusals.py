@@ -8,6 +8,8 @@ import pytest
 from tests.bench import fault
 from tests.sshcluster import PASSWORD, SshCluster
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):

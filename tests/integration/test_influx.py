@@ -25,6 +25,7 @@ def lines(name="cut", loss=0.5):
     return [to_line(madeup.info(plan), made.trial, event) for event in made.events if event.event == "step"]
 
 
+@pytest.mark.slow
 def test_a_nan_loss_is_kept_and_an_outage_costs_the_run_folder_nothing(bench):
     run = bench.start_run(
         {"lossy": [fault("packet_loss", rate="1%")]}, workload={"learning_rate": 1e12, "nodes": ["node1", "node3"]}

@@ -8,9 +8,9 @@ import pytest
 from tests.bench import eventually, fault
 
 
-def each_signal(slow_one):
+def each_signal(quick_one):
     numbers = signal.SIGINT, signal.SIGTERM, signal.SIGKILL
-    return [pytest.param(number, marks=[pytest.mark.slow] * (number == slow_one)) for number in numbers]
+    return [pytest.param(number, marks=[pytest.mark.slow] * (number != quick_one)) for number in numbers]
 
 
 def start_mid_fault(bench):
@@ -36,7 +36,7 @@ def assert_reportable(bench, number):
     assert [trial["invalid_reason"] for trial in bench.trials().values()] == [None, "the run was interrupted"]
 
 
-@pytest.mark.parametrize("number", each_signal(signal.SIGTERM))
+@pytest.mark.parametrize("number", each_signal(signal.SIGKILL))
 def test_a_standing_lab_is_left_with_no_fault(bench, number):
     bench.call("lab", "up")
     own = set(bench.processes())
@@ -51,7 +51,7 @@ def test_a_standing_lab_is_left_with_no_fault(bench, number):
     assert_reportable(bench, number)
 
 
-@pytest.mark.parametrize("number", each_signal(signal.SIGINT))
+@pytest.mark.parametrize("number", each_signal(signal.SIGTERM))
 def test_a_throwaway_lab_leaves_no_process(bench, number):
     run = start_mid_fault(bench)
     assert bench.processes("opensm")

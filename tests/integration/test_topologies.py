@@ -42,6 +42,7 @@ def test_a_real_40_switch_fabric_reroutes_around_a_cut_uplink(bench):
     assert "Findings: none" in bench.call("doctor", "--for", "1s")
 
 
+@pytest.mark.slow
 def test_a_listing_is_a_twin_and_its_run_folder_can_be_run_again(bench):
     bench.write("my cluster.txt", LISTING)
     cut = {"cut": [fault(target="busiest", at="1s", duration="2s")]}

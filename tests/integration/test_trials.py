@@ -14,6 +14,7 @@ def ranks(bench):
     return [process for process in servers if process.parent() in servers and not process.children()]
 
 
+@pytest.mark.slow
 def test_jobs_that_fail_hang_and_crash_leave_nothing_and_spoil_nothing(bench):
     bench.call("lab", "up")
     outage = [fault(duration="10min")]

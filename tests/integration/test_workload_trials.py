@@ -9,6 +9,8 @@ import pytest
 from ibtestbed import paths
 from tests.bench import Bench, fault, query
 
+pytestmark = pytest.mark.slow
+
 THREE = ["node1", "node2", "node3"]
 TWO = ["node1", "node3"]
 
@@ -25,7 +27,6 @@ def finish(bench, scenarios, code=0, **campaign):
     return {f"{trial['scenario']} {trial['point']}".strip(): trial for trial in trials}
 
 
-@pytest.mark.slow
 def test_each_parallelism_and_the_collectives_go_through_a_cut_and_can_be_corrupted(bench):
     kinds = ["fsdp", "pipeline", "tensor"]
     cut = fault(at="0s", duration="300ms")
@@ -114,7 +115,6 @@ class TestInference:
         assert problems == []
 
 
-@pytest.mark.slow
 def test_a_hugging_face_model_answers_alike_split_and_whole(bench):
     workload = {"name": "infer", "model": "distilbert/distilgpt2", "mode": {"sweep": ["pipeline", "replicas"]}}
     workload |= {"nodes": TWO, "rate": 1, "duration": "2s", "tokens": 3, "deadline": "5min"}
@@ -127,7 +127,6 @@ def test_a_hugging_face_model_answers_alike_split_and_whole(bench):
     assert [len(answer) for answer in split] == [3, 3]
 
 
-@pytest.mark.slow
 def test_a_plain_ddp_script_gets_all_five_measures_from_its_lines(bench):
     shutil.copy(Path(__file__).parents[1] / "programs/plain_ddp.py", bench.folder)
     metrics = {"step": r"step (\d+)", "loss": r"loss: (\S+)", "accuracy": r"accuracy ([\d.]+)"}
