@@ -75,6 +75,7 @@ def test_a_student_behind_a_jump_host_with_a_wrong_clock_and_a_broken_line(clust
 
 
 @pytest.mark.slow
+@pytest.mark.alone
 def test_an_administrator_with_a_vault_in_a_slurm_job(cluster, tmp_path):
     inventory = cluster.inventory("admin", ["node1", "node2"], ansible_become=True, ibtestbed_lease="6s")
     inventory["all"]["vars"] |= {"ibtestbed_allow": ["leaf1", "leaf2"], "ansible_become_password": "{{ hidden }}"}

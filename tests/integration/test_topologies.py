@@ -43,6 +43,7 @@ def test_a_real_40_switch_fabric_reroutes_around_a_cut_uplink(bench):
 
 
 @pytest.mark.slow
+@pytest.mark.alone
 def test_a_listing_is_a_twin_and_its_run_folder_can_be_run_again(bench):
     bench.write("my cluster.txt", LISTING)
     cut = {"cut": [fault(target="busiest", at="1s", duration="2s")]}

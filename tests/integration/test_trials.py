@@ -99,6 +99,7 @@ def test_a_port_that_someone_else_disabled_is_left_disabled(bench):
 
 
 @pytest.mark.slow
+@pytest.mark.alone
 def test_with_no_subnet_manager_a_campaigns_uplink_cut_kills_the_job(bench):
     bench.call("lab", "up")
     for process in reversed(bench.processes("opensm -F")):
