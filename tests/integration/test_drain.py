@@ -15,6 +15,14 @@ def maintenance(switch):
     return [fault("drain", switch, "500ms", "7s"), fault("switch_down", switch, "2500ms", "2s")]
 
 
+def segments_lost(bench):
+    """Those sent again that their receiver did not have already. A late answer alone can run TCP's timer out."""
+    read = "for n in 1 2 3 4; do ip netns exec node$n nstat -asz TcpRetransSegs TcpExtTCPDSACKRecv; done"
+    counts = re.findall(r"(RetransSegs|DSACKRecv) +(\d+)", bench.on("sm1", "sh", "-ec", read))
+    assert len(counts) == 8
+    return sum(int(count) if name == "RetransSegs" else -int(count) for name, count in counts)
+
+
 def test_a_drained_switch_is_switched_off_and_on_with_no_retransmission_timeout(bench):
     scenarios = {
         "leaf": {"protection": FAILOVER, "faults": maintenance("leaf1")},
@@ -41,6 +49,7 @@ def test_drain_confirms_from_the_counters_and_keeps_a_hosts_last_path(bench):
     assert "did you mean 'leaf1'" in bench.call("drain", "leaf01", code=2)
     run = bench.start_run({}, steps=100_000, protection=FAILOVER)
     bench.await_event(1, step=20)
+    lost = segments_lost(bench)
 
     before, after, elsewhere = rates(bench.call("drain", "leaf1"))
     assert min(before, elsewhere) > 10 * after
@@ -59,6 +68,8 @@ def test_drain_confirms_from_the_counters_and_keeps_a_hosts_last_path(bench):
     bench.call("undrain", "spine2")
     eventually(lambda: "spine2" in bench.on("sm1", "sh", "-c", traces))
     assert bench.call("drain") == "Nothing is drained.\n"
+    eventually(lambda: segments_lost(bench) <= lost)
+    bench.on("sm1", "ibtwin", "wire", "add", "x", "node1:1", "loss=0.05")  # A real loss does show.
+    eventually(lambda: segments_lost(bench) > lost + 5)
     run.terminate()
     bench.finish(run, code=130)
-    assert bench.lines(1)[-1]["retransmission_timeouts"] == 0

@@ -19,7 +19,7 @@ SCENARIOS = {
         fault("link_flap", "leaf1:6", duration="1s", down="200ms", up="300ms"),
         fault("packet_loss", "node1:1", at="2s", rate="3%"),
     ],
-    "crowded": [fault("congestion", "node3"), fault("pkey_revoke", "node2", at="2s")],
+    "crowded": [fault("congestion", "node3", duration="4s"), fault("pkey_revoke", "node2", at="2s")],
     "serving": {
         "workload": {"name": "infer", "duration": "2s", "nodes": ["node1", "node3"]},
         "faults": [fault("link_down", "node4:2", duration="300ms")],
