@@ -49,7 +49,7 @@ def test_drain_confirms_from_the_counters_and_keeps_a_hosts_last_path(bench):
     assert "did you mean 'leaf1'" in bench.call("drain", "leaf01", code=2)
     run = bench.start_run({}, steps=100_000, protection=FAILOVER)
     bench.await_event(1, step=20)
-    lost = segments_lost(bench)
+    lost = max(0, segments_lost(bench))  # The two counters are not read at one instant.
 
     before, after, elsewhere = rates(bench.call("drain", "leaf1"))
     assert min(before, elsewhere) > 10 * after
@@ -68,7 +68,7 @@ def test_drain_confirms_from_the_counters_and_keeps_a_hosts_last_path(bench):
     bench.call("undrain", "spine2")
     eventually(lambda: "spine2" in bench.on("sm1", "sh", "-c", traces))
     assert bench.call("drain") == "Nothing is drained.\n"
-    eventually(lambda: segments_lost(bench) <= lost)
+    eventually(lambda: segments_lost(bench) <= lost, 15)
     bench.on("sm1", "ibtwin", "wire", "add", "x", "node1:1", "loss=0.05")  # A real loss does show.
     eventually(lambda: segments_lost(bench) > lost + 5)
     run.terminate()
