@@ -147,6 +147,7 @@ def test_a_cut_of_a_second_port_takes_that_port_alone(rig):
         assert (rig.reaches("node1", "node2", rail=2), rig.reaches("node1", "node2")) == (False, True)
 
 
+@pytest.mark.alone
 def test_link_flap(rig):
     with rig.injected("flap"):
         runs = [
@@ -174,6 +175,7 @@ def test_partition(rig):
         assert [rig.reaches(*pair) for pair in pairs] == [True, True, False, False]
 
 
+@pytest.mark.alone
 @pytest.mark.parametrize(
     ("name", "port", "link", "retrainings"),
     [
@@ -263,6 +265,7 @@ def test_a_blackhole_is_silent_and_may_be_one_way(rig):
     assert rig.counter("PortRcvErrors", "node1") == 0
 
 
+@pytest.mark.alone
 @pytest.mark.parametrize(
     ("shape", "median_ms", "spread_ms"), [("uniform", 20, 4), ("normal", 20, 5.4), ("pareto", 18.9, 2.25)]
 )
@@ -276,6 +279,7 @@ def test_latency(rig, shape, median_ms, spread_ms):
         assert min(rig.probe("datagrams", "node3", "node1", 20, 16, 0.005)) < 0.002
 
 
+@pytest.mark.alone
 @pytest.mark.parametrize(("name", "there", "back"), [("5Mb/s", 5, 5), ("20%", 10, 50)])
 def test_bandwidth_limit(rig, name, there, back):
     with rig.injected(name):
@@ -285,6 +289,7 @@ def test_bandwidth_limit(rig, name, there, back):
         eventually(lambda: rig.megabits() and any(rig.counter("PortXmitWait", f"spine{n}", 2) for n in (1, 2)))
 
 
+@pytest.mark.alone
 def test_an_incast_fills_the_cable_and_holds_its_senders_back(rig):
     with rig.injected("incast"):
         assert rig.megabits() < 25
@@ -302,6 +307,7 @@ def sent_megabits(rig, host, samples):
     return 8e-6 * (sizes[-1] - sizes[0]) / (times[-1] - times[0]), rates
 
 
+@pytest.mark.alone
 def test_congestion_keeps_to_its_load_and_pattern(rig):
     with rig.injected("trunk"):
         settles_at(lambda: sent_megabits(rig, "node1", 10)[0], pytest.approx(20, rel=0.15))
@@ -311,6 +317,7 @@ def test_congestion_keeps_to_its_load_and_pattern(rig):
     assert statistics.median(rates) < 5
 
 
+@pytest.mark.alone
 def test_at_zero_strength_nothing_is_lost_or_slowed(rig):
     with rig.injected("nothing"):
         for number in range(6):

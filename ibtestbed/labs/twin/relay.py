@@ -11,12 +11,14 @@ import json
 import random
 import select
 import socket
+import struct
 import sys
 import time
 from typing import Any
 
 _EVERY_PROTOCOL, _SOL_PACKET, _VNET_HEADER = 3, 263, 15
 _VNET_BYTES = 10
+_SO_TIMESTAMPNS, _TIMESPEC = 35, struct.Struct("ll")
 _PARETO_SHAPE = 3  # As netem's. Such a draw has a mean of 1.5, and a variance of 0.75.
 
 
@@ -55,13 +57,14 @@ class Way:
 
     def take(self) -> None:
         with contextlib.suppress(OSError):  # There are no more, or the link is down.
-            while packet := self.source.recv(1 << 17):
+            while True:
+                packet, came = _receive(self.source)
                 if losers := [effect for effect in self.effects.values() if effect.loses()]:
                     self.lost += 1
                     self.lost_bytes += len(packet) - _VNET_BYTES
                     self.errors += any(effect.counts for effect in losers)
                 else:
-                    self.queue.append((time.monotonic() + sum(e.delay_s() for e in self.effects.values()), packet))
+                    self.queue.append((came + sum(effect.delay_s() for effect in self.effects.values()), packet))
 
     def pass_on(self) -> float:
         """How long until there is more to do."""
@@ -82,8 +85,16 @@ def _open(interface: str) -> socket.socket:
     end = socket.socket(socket.AF_PACKET, socket.SOCK_RAW | socket.SOCK_NONBLOCK, 0)
     end.setsockopt(_SOL_PACKET, _VNET_HEADER, 1)  # It says that a packet's checksum has yet to be made.
     end.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 8 << 20)
+    end.setsockopt(socket.SOL_SOCKET, _SO_TIMESTAMPNS, 1)
     end.bind((interface, _EVERY_PROTOCOL))
     return end
+
+
+def _receive(end: socket.socket) -> tuple[bytes, float]:
+    """A packet, and when the kernel got it, so that this process's wait for a core is not added to its delay."""
+    packet, [(_, _, stamp)], _, _ = end.recvmsg(1 << 17, socket.CMSG_SPACE(_TIMESPEC.size))
+    seconds, nanoseconds = _TIMESPEC.unpack(stamp)
+    return packet, time.monotonic() - max(0, time.time() - seconds - nanoseconds / 1e9)
 
 
 def main(*interfaces: str) -> None:
