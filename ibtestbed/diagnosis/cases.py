@@ -39,7 +39,9 @@ class Casebook:
             for case in known:
                 is_same = (case.finding.kind, case.finding.ports) == (finding.kind, finding.ports)
                 if is_same or case.finding.kind == finding.kind == "congestion":  # A jam shifts from sweep to sweep.
-                    case.last, case.misses, case.finding = t, 0, finding if is_same else case.finding
+                    case.last, case.misses = t, 0
+                if is_same and finding.kind != "link_down":  # Counts grow, but a link's last state is its way back up.
+                    case.finding = finding
             if not known:
                 opened.append(self._revise(Case(finding, t, t)))
         closed = [case for case in self.open if case.misses >= _QUIET_SWEEPS and t > case.last + _QUIET_S]

@@ -29,6 +29,7 @@ class Ward:
         self.doctor, self.cases, self.closed, self.t = Doctor(FABRIC), [], [], 1000.0
         self.counts = defaultdict(lambda: Counter(dict.fromkeys(BITS, 0)))
         self.down, self.rates, self.hidden, self.master, self.packets = set(), {}, set(), SM1, packets
+        self.down_as = ("Down", "Polling", "")
         self.run(1)
 
     def cable(self, end):
@@ -49,11 +50,7 @@ class Ward:
                 moved = self.packets * (cable not in self.down)
                 self.counts[port].update(port_xmit_pkts=moved, port_rcv_pkts=moved, port_xmit_data=4096 * moved)
                 self.counts[port].update({name: own.get(str(port), 0) for name, own in gains.items()})
-                state = (
-                    ("Down", "Polling", "")
-                    if cable in self.down
-                    else ("Active", "LinkUp", self.rates.get(cable, "4xHDR"))
-                )
+                state = self.down_as if cable in self.down else ("Active", "LinkUp", self.rates.get(cable, "4xHDR"))
                 if port.node not in self.hidden:
                     readings[port] = Reading(self.t, *state, dict(self.counts[port]))
             readings |= unread(FABRIC, list(FABRIC.cable_at), readings, self.t)
@@ -70,6 +67,15 @@ def test_a_cut_is_one_finding_with_its_discards_and_it_is_cleared():
     ward.down.clear()
     assert ward.run(4) == [("link_down", UPLINK)]
     assert ward.closed == ward.cases
+
+
+def test_a_cut_keeps_the_states_that_it_was_found_by_while_the_link_comes_back():
+    ward = Ward()
+    ward.cut("leaf1:5")
+    ward.run(1)
+    ward.down_as = ("Initialize", "LinkUp", "4xHDR")
+    assert ward.run(1) == [("link_down", UPLINK)]
+    assert ward.cases[0].finding.evidence == "leaf1:5 is Down/Polling, spine1:1 is Down/Polling"
 
 
 def test_a_drop_between_two_sweeps_is_found_by_its_counter():
