@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.bench import Bench
+from tests.bench import Bench, eventually
 from tests.packages import Package, Signer, apt_repository
 
 GRAFANA = Package(
@@ -53,6 +53,10 @@ class Guests(Bench):
     def state(self):
         return {node: self.root(node, STATE) for node in ("node1", "node2")}
 
+    def await_active(self):
+        """A link that is back has yet to be taken in by the subnet manager."""
+        eventually(lambda: "State: Active" in self.on("node2", "ibstat", "ibsim0", "1"), 300)
+
     def copy(self, folder, node, to):
         with tarfile.open(fileobj=(packed := io.BytesIO()), mode="w") as archive:
             archive.add(folder, to.lstrip("/"))
@@ -73,3 +77,11 @@ def guests(tmp_path_factory):
         guests.checked = guests.ours("provision", "--check"), guests.state()
         guests.provisioned = guests.ours("provision")
         yield guests
+
+
+@pytest.fixture(scope="package")
+def one_manager(guests):
+    """A master that asked the standby too early waits for ever on ibsim, and would take no link back in."""
+    guests.root("node2", "systemctl disable --now ibtestbed-opensm@0x0200000000100201.service")
+    guests.root("node1", "systemctl restart ibtestbed-opensm@0x0200000000100101.service")
+    guests.await_active()

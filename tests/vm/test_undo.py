@@ -10,7 +10,7 @@ import pytest
 from tests.bench import eventually, fault
 from tests.vm.conftest import SECRETS, VARIABLES
 
-pytestmark = pytest.mark.vm
+pytestmark = [pytest.mark.vm, pytest.mark.usefixtures("one_manager")]
 
 # Kills the cgroup of the login that the agent came in by, as Slurm does that of a job.
 KILL_CGROUP = "echo 1 >/sys/fs/cgroup$(cut -d: -f3 /proc/$(pgrep -f 'agent.pyz [s]erve')/cgroup)/cgroup.kill"
@@ -50,6 +50,7 @@ def test_the_jobs_whole_cgroup_is_killed(guests, manager):
     kill(guests, run)
     eventually(lambda: link(guests) == "LinkUp", 120)
     guests.root("node1", KILL_CGROUP)
+    guests.await_active()
 
 
 def test_the_node_is_reset(guests):
@@ -68,6 +69,7 @@ def test_the_node_is_reset(guests):
     assert "Undo ibtestbed's faults" in guests.root("node2", "journalctl -b")
     assert "10.1.0.2/24" in guests.on("node2", "ip", "address", "show", "ib0")
     guests.root("node1", KILL_CGROUP)
+    guests.await_active()
 
     guests.call("report", guests.out)
     short = guests.trials()["short"]

@@ -5,7 +5,7 @@ import pytest
 from ibtestbed.fabric.retries import budget_s
 from tests.bench import fault
 
-pytestmark = pytest.mark.vm
+pytestmark = [pytest.mark.vm, pytest.mark.usefixtures("one_manager")]
 
 STEPS, BUDGET_S = 20, budget_s(18, 6)
 GRADIENT_BYTES = 4 * (64 * 96 + 96 * 96 + 96 * 10)  # Of the default model's weights, without its biases.
