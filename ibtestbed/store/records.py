@@ -246,6 +246,16 @@ class FaultChanged(Timed):
     emulated: bool | None = None
 
 
+class LoadMeasured(Timed):
+    """How busy other programs kept the machine that the nodes share, in the span that ends now."""
+
+    event: Literal["load"] = "load"
+    span_s: float
+    cores: int  # Those that the run may use.
+    foreign_cores: float  # On average.
+    busiest: str = ""  # The name of the other program that used most, if it can be seen.
+
+
 class TrialEnded(Timed):
     event: Literal["trial_ended"] = "trial_ended"
     ending: Ending
@@ -276,6 +286,7 @@ Event = Annotated[
     | RankExited
     | FaultPlanned
     | FaultChanged
+    | LoadMeasured
     | TrialEnded,
     Field(discriminator="event"),
 ]

@@ -2,8 +2,6 @@
 
 import io
 import json
-import os
-import threading
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,8 +12,9 @@ from pydantic import TypeAdapter, ValidationError
 from ibtestbed.campaign.plan import Plan, Trial
 from ibtestbed.errors import InputError
 from ibtestbed.store.records import FORMAT, Event, PortSample, RunInfo, TrialEnded
+from ibtestbed.store.trial_writer import COUNTERS, EVENTS, TrialWriter
 
-_INFO, _CAMPAIGN, _EVENTS, _COUNTERS = "run.json", "campaign.resolved.yml", "events.jsonl", "counters.jsonl"
+_INFO, _CAMPAIGN = "run.json", "campaign.resolved.yml"
 _ADDED = "added"
 SUMMARY, REPORT = "summary.json", "report.html"
 _OWN_NAMES = (_INFO, _CAMPAIGN, _ADDED, SUMMARY, REPORT, "trials", "logs", "faults", "topology")
@@ -33,32 +32,9 @@ class TrialRecord:
     events: list[Event]
     samples: list[PortSample]
     attempt: int = 1
-
-
-class TrialWriter:
-    """Each line reaches the system as it is written, so a killed controller loses none."""
-
-    def __init__(self, folder: Path) -> None:
-        self._logs = folder / "logs"
-        self._logs.mkdir(parents=True)
-        self._events = (folder / _EVENTS).open("xb")
-        self._counters = (folder / _COUNTERS).open("xb")
-        self._guard = threading.Lock()
-
-    def write(self, record: Event | PortSample) -> None:
-        file = self._counters if isinstance(record, PortSample) else self._events
-        with self._guard:
-            file.write(record.model_dump_json(exclude_none=True).encode() + b"\n")
-            file.flush()
-
-    def log(self, rank: int, text: str) -> None:
-        with (self._logs / f"rank{rank}.log").open("a", encoding="utf-8") as log:
-            log.write(text)
-
-    def close(self) -> None:
-        for file in (self._counters, self._events):
-            with file:
-                os.fsync(file.fileno())
+    # Why the events, or the counters, are not whole. Each is empty if they are.
+    events_damage: str = ""
+    counters_damage: str = ""
 
 
 @dataclass(frozen=True)
@@ -103,7 +79,7 @@ class RunFolder:
                 raise InputError(f"{self.path} was begun with another {name}, so it cannot be resumed with this one.")
 
         def is_done(folder: Path) -> bool:
-            ends = (event for event in _read_lines(folder / _EVENTS, _EVENT) if isinstance(event, TrialEnded))
+            ends = (event for event in _read_lines(folder / EVENTS, _EVENT) if isinstance(event, TrialEnded))
             return any(end.ending in ("finished", "hung") for end in ends)
 
         return [trial for trial in self.info().plan.trials if not any(map(is_done, self._attempts(trial)[:-1]))]
@@ -156,8 +132,8 @@ class RunFolder:
 
     def trial(self, trial: Trial) -> TrialRecord | None:
         for attempt, folder in reversed(list(enumerate(self._attempts(trial), 1))):
-            if events := _read_lines(folder / _EVENTS, _EVENT):
-                return TrialRecord(trial, events, _read_lines(folder / _COUNTERS, _SAMPLE), attempt)
+            if events := _read_lines(folder / EVENTS, _EVENT):
+                return TrialRecord(trial, events, _read_lines(folder / COUNTERS, _SAMPLE), attempt)
         return None
 
 
