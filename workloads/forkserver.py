@@ -45,14 +45,14 @@ def become_rank(request: dict[str, Any], handles: list[int], yielding: bool) -> 
     code = 1
     try:
         LIBC.prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
-        os.setpgid(0, 0)  # Not setsid, which would leave the autogroup and so regain full priority.
+        os.setpgid(0, 0)
         os.dup2(handles[0], 1)
         os.dup2(handles[1], 2)
         for kind, handle in zip(("net", "uts"), handles[2:]):
             if os.fstat(handle).st_ino != Path("/proc/self/ns", kind).stat().st_ino and LIBC.setns(handle, 0):
                 raise OSError(ctypes.get_errno(), f"cannot join the node's {kind} namespace")
-        if yielding:
-            os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))
+        if yielding:  # A full share of the cores, but a rank that wakes never pushes a fault's timer off one.
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
         # A job that hangs is aborted for its stacks, and not for a core file.
         resource.setrlimit(resource.RLIMIT_CORE, (0, resource.getrlimit(resource.RLIMIT_CORE)[1]))
         faulthandler.enable()
@@ -128,9 +128,6 @@ def main() -> None:
         os.environ.setdefault("OMP_NUM_THREADS", "1")
     for module in PRELOAD if "--preload" in sys.argv else ():
         importlib.import_module(module)
-    if yielding:
-        with contextlib.suppress(OSError):
-            Path("/proc/self/autogroup").write_text("19")
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     idle = [listener.accept()[0]]
     while idle or select.select([listener], [], [], 0)[0]:
