@@ -1,40 +1,32 @@
 """Writes and reads a run folder. Its record is only ever appended to."""
 
-import io
 import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
 from ibtestbed.campaign.plan import Plan, Trial
 from ibtestbed.errors import InputError
-from ibtestbed.store.records import FORMAT, Event, PortSample, RunInfo, TrialEnded
-from ibtestbed.store.trial_writer import COUNTERS, EVENTS, TrialWriter
+from ibtestbed.store import attempts
+from ibtestbed.store.attempts import TrialRecord as TrialRecord
+from ibtestbed.store.records import FORMAT, Record, RunInfo
+from ibtestbed.store.trial_writer import TrialWriter
 
 _INFO, _CAMPAIGN = "run.json", "campaign.resolved.yml"
-_ADDED = "added"
+_ADDED, _RESUMED, _TRIALS = "added", "resumed.jsonl", "trials"
 SUMMARY, REPORT = "summary.json", "report.html"
-_OWN_NAMES = (_INFO, _CAMPAIGN, _ADDED, SUMMARY, REPORT, "trials", "logs", "faults", "topology")
-_EVENT: TypeAdapter[Event] = TypeAdapter(Event)
-_SAMPLE = TypeAdapter(PortSample)
+_OWN_NAMES = (_INFO, _CAMPAIGN, _ADDED, SUMMARY, REPORT, _TRIALS, "logs", "faults", "topology")
 _PLAN = TypeAdapter(Plan)
 _TRIAL = TypeAdapter(Trial)
 
-_Line = TypeVar("_Line")
 
+class Resumption(Record):
+    """One ``--resume``: when it began, on the clock of the events, and with which software."""
 
-@dataclass(frozen=True)
-class TrialRecord:
-    trial: Trial
-    events: list[Event]
-    samples: list[PortSample]
-    attempt: int = 1
-    # Why the events, or the counters, are not whole. Each is empty if they are.
-    events_damage: str = ""
-    counters_damage: str = ""
+    started: float
+    versions: dict[str, str]
 
 
 @dataclass(frozen=True)
@@ -77,16 +69,19 @@ class RunFolder:
         for name, content in files.items():
             if (self.path / name).is_file() and (self.path / name).read_bytes() != content:
                 raise InputError(f"{self.path} was begun with another {name}, so it cannot be resumed with this one.")
+        return [trial for trial in self.info().plan.trials if not self.is_done(trial)]
 
-        def is_done(folder: Path) -> bool:
-            ends = (event for event in _read_lines(folder / EVENTS, _EVENT) if isinstance(event, TrialEnded))
-            return any(end.ending in ("finished", "hung") for end in ends)
-
-        return [trial for trial in self.info().plan.trials if not any(map(is_done, self._attempts(trial)[:-1]))]
+    def is_done(self, trial: Trial) -> bool:
+        record = self.trial(trial)
+        return record is not None and record.is_done
 
     def note_resumption(self, info: RunInfo) -> None:
-        with (self.path / "resumed.jsonl").open("a", encoding="utf-8") as file:
-            file.write(info.model_dump_json(include={"started", "versions"}) + "\n")
+        with (self.path / _RESUMED).open("a", encoding="utf-8") as file:
+            file.write(Resumption(started=info.started, versions=info.versions).model_dump_json() + "\n")
+
+    def resumptions(self) -> list[Resumption]:
+        """Each time that the run was resumed, in order."""
+        return attempts.read_lines(self.path / _RESUMED, TypeAdapter(Resumption), _RESUMED)[0]
 
     def add_trial(self, trial: Trial) -> None:
         """One that a search chose as it went."""
@@ -95,14 +90,8 @@ class RunFolder:
         draft.replace(draft.with_name(f"{trial.id}.json"))
 
     def start_trial(self, trial: Trial) -> TrialWriter:
-        return TrialWriter(self._attempts(trial)[-1])
-
-    def _attempts(self, trial: Trial) -> list[Path]:
-        """The folders of those that were begun, and of the next."""
-        folders = [self.path / "trials" / trial.id]
-        while folders[-1].exists():
-            folders.append(folders[0].with_name(f"{trial.id}.{len(folders) + 1}"))
-        return folders
+        """Each call begins a further attempt."""
+        return TrialWriter(attempts.next_attempt(self.path / _TRIALS, trial))
 
     def holds_run(self) -> bool:
         return (self.path / _INFO).is_file()
@@ -110,7 +99,7 @@ class RunFolder:
     def info(self) -> RunInfo:
         """Its plan ends with the trials that were added."""
         info, files = self._first_info(), (self.path / _ADDED).glob("[0-9]*-*.json")
-        added = (trial for file in files for trial in _read_lines(file, _TRIAL))
+        added = map(_read_added, files)
         trials = (*info.plan.trials, *sorted(added, key=lambda trial: int(trial.id.partition("-")[0])))
         return info.model_copy(update={"plan": replace(info.plan, trials=trials)})
 
@@ -127,28 +116,19 @@ class RunFolder:
             raise InputError(f"{file} is damaged: {_first_problem(error)}") from None
 
     def trials(self, info: RunInfo) -> Iterator[TrialRecord]:
-        """The last attempt at each that was started, in order."""
+        """The record of each trial that was started, in order."""
         return filter(None, map(self.trial, info.plan.trials))
 
     def trial(self, trial: Trial) -> TrialRecord | None:
-        for attempt, folder in reversed(list(enumerate(self._attempts(trial), 1))):
-            if events := _read_lines(folder / EVENTS, _EVENT):
-                return TrialRecord(trial, events, _read_lines(folder / COUNTERS, _SAMPLE), attempt)
-        return None
+        """The last attempt that reached its end, or else the last that was begun. Damage is told, and never raised."""
+        return attempts.read_trial(self.path / _TRIALS, trial)
 
 
-def _read_lines(file: Path, adapter: TypeAdapter[_Line]) -> list[_Line]:
-    records = []
-    lines = io.BytesIO(file.read_bytes() if file.exists() else b"")
-    read = adapter.validator.validate_json
-    for number, line in enumerate(lines, 1):
-        try:
-            records.append(read(line))
-        except ValidationError as error:
-            # A last line with no end is where the machine stopped.
-            if line.strip() and line.endswith(b"\n"):
-                raise InputError(f"{file}, line {number} is damaged: {_first_problem(error)}") from None
-    return records
+def _read_added(file: Path) -> Trial:
+    try:
+        return _TRIAL.validate_json(file.read_bytes())
+    except ValidationError as error:
+        raise InputError(f"{file} is damaged: {_first_problem(error)}") from None
 
 
 def _first_problem(error: Exception) -> str:

@@ -1,10 +1,13 @@
 import json
 import math
+import shutil
+from dataclasses import replace
 
 import pytest
 
 from ibtestbed.errors import InputError
 from ibtestbed.report.publish import publish
+from ibtestbed.store import records
 from tests import madeup
 
 
@@ -16,6 +19,14 @@ def folder(tmp_path):
 
 def events_file(folder):
     return next(folder.path.glob("trials/*/events.jsonl"))
+
+
+def first(folder):
+    return next(folder.trials(folder.info()))
+
+
+def attempt(folder, **options):
+    madeup.keep(folder, madeup.record(folder.info().plan.trials[0], [0.1, 0.1], **options))
 
 
 def test_the_plan_and_a_nan_come_back_from_strict_json(folder):
@@ -30,13 +41,87 @@ def test_a_last_line_that_was_cut_short_loses_only_itself(folder):
     whole = next(folder.trials(folder.info())).events
     events_file(folder).write_bytes(events_file(folder).read_bytes()[:-9])
     assert len(next(folder.trials(folder.info())).events) == len(whole) - 1
-    assert publish(folder).trials[0].invalid_reason == "the run was interrupted"
+    assert first(folder).events_damage == f"trials/001-baseline-r1/events.jsonl, line {len(whole)} is cut short"
+    assert not publish(folder).trials[0].valid
 
 
-def test_damage_elsewhere_is_named(folder):
+def test_a_damaged_event_is_named_and_the_others_are_read(folder):
+    whole = first(folder).events
     events_file(folder).write_text(events_file(folder).read_text().replace('"rank":1', '"rank":', 1))
-    with pytest.raises(InputError, match=r"events\.jsonl, line 3 is damaged"):
-        publish(folder)
+    assert first(folder).events_damage == "trials/001-baseline-r1/events.jsonl, line 3 is damaged"
+    assert len(first(folder).events) == len(whole) - 1
+    assert len(publish(folder).trials) == 1
+
+
+@pytest.fixture
+def swept(tmp_path):
+    """A baseline with 11 sweeps of 12 ports."""
+    plan = madeup.plan(steps=3)
+    made = madeup.with_traffic(madeup.record(plan.trials[0], [0.1, 0.1]), set())
+    samples = [each.model_copy(update={"sweep": int(each.t - madeup.ORIGIN) + 1}) for each in made.samples]
+    sweeps = [records.Swept(t=madeup.ORIGIN + n, sweep=n + 1, masters={}) for n in range(11)]
+    made = replace(made, events=[*made.events, *sweeps], samples=sorted(samples, key=lambda each: each.t))
+    return madeup.write(tmp_path, plan, made)
+
+
+@pytest.mark.parametrize(
+    ("change", "left", "damage"),
+    [
+        (lambda lines: [b"\xef\xbb\xbf", *(line.replace(b"\n", b"\r\n\r\n") for line in lines)], 132, ""),
+        (lambda lines: [*lines[:4], b"\xff\0\0\n", *lines[5:]], 131, ", line 5 is damaged"),
+        (lambda lines: [b"{}\n", b"[\n", b"3\n", *lines[3:]], 129, ", line 1 is damaged, with 2 more after it"),
+        (lambda lines: [*lines[:30], lines[30][:20]], 30, ", line 31 is cut short"),
+        (lambda lines: lines[:24], 24, " ends at line 24, and lacks 9 of the trial's 11 sweeps"),
+        (lambda lines: [], 0, " ends at line 0, and lacks 11 of the trial's 11 sweeps"),
+        (None, 0, " is missing"),
+    ],
+)
+def test_counters_that_are_not_whole_are_named_and_the_rest_is_read(swept, change, left, damage):
+    file = events_file(swept).with_name("counters.jsonl")
+    if change:
+        file.write_bytes(b"".join(change(file.read_bytes().splitlines(keepends=True))))
+    else:
+        file.unlink()
+    record = first(swept)
+    assert record.counters_damage == (damage and f"trials/001-baseline-r1/counters.jsonl{damage}")
+    assert (len(record.samples), record.events_damage, record.is_done) == (left, "", not damage)
+    assert len(publish(swept).trials) == 1
+
+
+@pytest.mark.parametrize(
+    ("content", "damage"), [(None, " is missing"), (b"", " is empty"), (b"?\n", ", line 1 is damaged")]
+)
+def test_a_trial_with_no_event_left_is_invalid_and_says_why(swept, content, damage):
+    file = events_file(swept)
+    file.unlink() if content is None else file.write_bytes(content)
+    assert first(swept).events_damage == f"trials/001-baseline-r1/events.jsonl{damage}"
+    assert f"events.jsonl{damage}" in publish(swept).trials[0].invalid_reason
+
+
+def test_a_deleted_attempt_hides_no_later_one_and_its_number_is_not_used_again(folder):
+    attempt(folder, ending="interrupted")
+    attempt(folder)
+    for name in ("001-baseline-r1", "001-baseline-r1.2"):
+        shutil.rmtree(folder.path / "trials" / name)
+        assert (first(folder).attempt, first(folder).is_done) == (3, True)
+    attempt(folder)
+    assert sorted(each.name for each in folder.path.glob("trials/*")) == ["001-baseline-r1.3", "001-baseline-r1.4"]
+
+
+def test_the_last_attempt_that_reached_its_end_is_the_one_that_is_read(folder):
+    for _ in range(9):
+        attempt(folder)
+    attempt(folder, ending="broken")
+    attempt(folder, ending=None)
+    shutil.copytree(folder.path / "trials/001-baseline-r1", folder.path / "trials/001-baseline-r1.old")
+    assert first(folder).attempt == 10
+
+
+def test_each_resumption_is_read_back(folder):
+    assert folder.resumptions() == []
+    for started in (2000.0, 3000.0):
+        folder.note_resumption(folder.info().model_copy(update={"started": started}))
+    assert [each.started for each in folder.resumptions()] == [2000.0, 3000.0]
 
 
 def test_a_later_format_is_refused(folder):

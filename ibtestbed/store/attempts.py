@@ -1,0 +1,129 @@
+"""Finds the attempts at a trial in a run folder, and reads what is left of their files."""
+
+import codecs
+from collections import defaultdict
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import TypeVar
+
+from pydantic import TypeAdapter, ValidationError
+
+from ibtestbed.campaign.plan import Trial
+from ibtestbed.store.records import Event, PortSample, Swept, TrialEnded
+from ibtestbed.store.trial_writer import COUNTERS, EVENTS
+
+_EVENT: TypeAdapter[Event] = TypeAdapter(Event)
+_SAMPLE = TypeAdapter(PortSample)
+
+_Line = TypeVar("_Line")
+
+
+@dataclass(frozen=True)
+class TrialRecord:
+    trial: Trial
+    events: list[Event]  # Never empty: if none can be read, one says that the trial broke, and why.
+    samples: list[PortSample]
+    attempt: int = 1
+    # Why the events, or the counters, are not whole. Each is empty if they are.
+    events_damage: str = ""
+    counters_damage: str = ""
+
+    @property
+    def is_done(self) -> bool:
+        """Whether the trial reached its own end, and its record is whole."""
+        return _reached_its_end(self.events) and not self.events_damage and not self.counters_damage
+
+
+def next_attempt(trials: Path, trial: Trial) -> Path:
+    """The folder for a new attempt. Its number is above that of every attempt in the folder ``trials``."""
+    _list_attempts.cache_clear()
+    number = max(_attempts(trials, trial), default=0) + 1
+    _list_attempts.cache_clear()
+    return trials / (trial.id if number == 1 else f"{trial.id}.{number}")
+
+
+def read_trial(trials: Path, trial: Trial) -> TrialRecord | None:
+    """The last attempt that reached its end, or else the last that was begun."""
+    chosen = None
+    for number, name in sorted(_attempts(trials, trial).items(), reverse=True):
+        events, damage = read_lines(trials / name / EVENTS, _EVENT, f"trials/{name}/{EVENTS}")
+        if not events and not damage and _has_counters(trials / name):
+            damage = f"trials/{name}/{EVENTS} is empty"
+        if _reached_its_end(events):
+            chosen = number, name, events, damage
+            break
+        if not chosen and (events or damage):
+            chosen = number, name, events, damage
+    if not chosen:
+        return None
+    number, name, events, damage = chosen
+    samples, counters_damage = _read_counters(trials / name, events)
+    if not events:
+        last = samples[-1].t if samples else trials.stat().st_mtime
+        events = [TrialEnded(t=last, ending="broken", reason=damage)]
+    return TrialRecord(trial, events, samples, number, damage, counters_damage)
+
+
+def read_lines(file: Path, adapter: TypeAdapter[_Line], name: str) -> tuple[list[_Line], str]:
+    """The lines that can be read, and what is wrong with the rest. That sentence calls the file ``name``."""
+    records: list[_Line] = []
+    damaged: list[int] = []
+    is_cut = False
+    read = adapter.validator.validate_json
+    try:
+        with file.open("rb") as lines:
+            for number, line in enumerate(lines, 1):
+                try:
+                    records.append(read(line.removeprefix(codecs.BOM_UTF8)))
+                except ValidationError:
+                    if line.strip():
+                        damaged.append(number)
+                        is_cut = not line.endswith(b"\n")
+    except FileNotFoundError:
+        return records, f"{name} is missing"
+    except OSError as error:
+        return records, f"{name} cannot be read: {error.strerror}"
+    if len(damaged) > 1:
+        return records, f"{name}, line {damaged[0]} is damaged, with {len(damaged) - 1:,} more after it"
+    if damaged:
+        return records, f"{name}, line {damaged[0]} is {'cut short' if is_cut else 'damaged'}"
+    return records, ""
+
+
+def _read_counters(folder: Path, events: list[Event]) -> tuple[list[PortSample], str]:
+    """A file that lost whole lines looks sound, so it is checked against the sweeps that the events tell of."""
+    name = f"trials/{folder.name}/{COUNTERS}"
+    samples, damage = read_lines(folder / COUNTERS, _SAMPLE, name)
+    swept = {event.sweep for event in events if isinstance(event, Swept)}
+    lost = swept - {sample.sweep for sample in samples}
+    if lost and not damage:
+        damage = f"{name} ends at line {len(samples)}, and lacks {len(lost):,} of the trial's {len(swept):,} sweeps"
+    return samples, damage
+
+
+def _has_counters(folder: Path) -> bool:
+    return (folder / COUNTERS).is_file() and (folder / COUNTERS).stat().st_size > 0
+
+
+def _reached_its_end(events: list[Event]) -> bool:
+    return any(isinstance(event, TrialEnded) and event.ending in ("finished", "hung") for event in events)
+
+
+def _attempts(trials: Path, trial: Trial) -> dict[int, str]:
+    """The names of their folders, by number. Any number may be absent, since users delete failed attempts."""
+    if not trials.is_dir():
+        return {}
+    status = trials.stat()
+    return _list_attempts(trials.absolute(), (status.st_mtime_ns, status.st_nlink)).get(trial.id, {})
+
+
+@lru_cache(2)
+def _list_attempts(trials: Path, _version: tuple[int, int]) -> dict[str, dict[int, str]]:
+    """The list is kept until the folder changes, so that a run of many trials is not listed once for each."""
+    found: defaultdict[str, dict[int, str]] = defaultdict(dict)
+    for folder in trials.iterdir():
+        trial_id, dot, number = folder.name.partition(".")
+        if not dot or number.isdecimal():
+            found[trial_id][int(number or 1)] = folder.name
+    return found
