@@ -6,6 +6,7 @@ import os
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import psutil
 import urllib3
@@ -21,13 +22,25 @@ def fault(kind="link_down", target="node1:1", at="500ms", duration="1s", **param
     return {"kind": kind, "target": target, "at": at, "duration": duration, **parameters}
 
 
+def with_login(url, token):
+    return url.replace("//", f"//{token}@")
+
+
+def ask(url, text):
+    """InfluxDB's whole answer. The URL has the login in it."""
+    login = urllib3.make_headers(basic_auth=urllib3.util.parse_url(url).auth)
+    return urllib3.request("POST", f"{url}/query", fields={"db": "ibtestbed", "q": text}, headers=login).json()
+
+
 def query(url, text):
     """Rows from InfluxDB, with their tags."""
-    answer = urllib3.request("GET", f"{url}/query", fields={"db": "ibtestbed", "q": text}).json()["results"][0]
+    answer = ask(url, text)["results"][0]
     assert "error" not in answer, answer
     series = answer.get("series", [])
     return [
-        dict(zip(each["columns"], row, strict=True)) | each.get("tags", {}) for each in series for row in each["values"]
+        dict(zip(each["columns"], row, strict=True)) | each.get("tags", {})
+        for each in series
+        for row in each.get("values", ())
     ]
 
 
@@ -101,7 +114,10 @@ class Bench:
         return {trial["scenario"]: trial for trial in json.loads((self.out / "summary.json").read_text())["trials"]}
 
     def influx_url(self):
-        return re.search(r"InfluxDB: (\S+),", self.call("lab", "status"))[1]
+        """The private server's, with its login."""
+        status = self.call("lab", "status")
+        token = Path(re.search(r"for Grafana: (.+)", status)[1]).read_text().strip()
+        return with_login(re.search(r"InfluxDB: (\S+),", status)[1], token)
 
     def is_healthy(self):
         status = self.call("lab", "status")

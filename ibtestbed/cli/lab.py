@@ -126,6 +126,9 @@ def status() -> None:
         out.print(f"  {problem}")
     if server := influx_server.find():
         out.print(f"InfluxDB: {server.url}, database {server.bucket}")
+        if not influx_server.from_environment():
+            out.print(f"InfluxDB's login, for curl --netrc-file: {influx_server.netrc_file()}")
+            out.print(f"InfluxDB's token, for Grafana: {influx_server.token_file()}")
 
 
 @app.command("exec", context_settings={"ignore_unknown_options": True})

@@ -1,21 +1,27 @@
-"""Finds the user's InfluxDB, or runs a private one on loopback."""
+"""Finds the user's InfluxDB, or runs a private one on loopback, which only its owner can use."""
 
 import os
+import re
+import secrets
 import signal
 import socket
 import subprocess
+import sys
 import urllib.parse
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import urllib3
 
 from ibtestbed import paths
 from ibtestbed.errors import InputError, LabError
 from ibtestbed.slot import Slot, wait_until
+from ibtestbed.store import influx_proxy
 
 DATABASE = "ibtestbed"
+_USER = "ibtestbed"
 
 
 @dataclass(frozen=True)
@@ -45,12 +51,28 @@ def _slot() -> Slot:
     return Slot(paths.home() / "influxdb")
 
 
+def token_file() -> Path:
+    """The private server's login, as USER:PASSWORD."""
+    return _slot().folder / influx_proxy.TOKEN_FILE
+
+
+def netrc_file() -> Path:
+    """The same login, as curl reads it."""
+    return _slot().folder / "netrc"
+
+
 def find() -> Server | None:
     """The user's server, else the private one that is up."""
     if server := from_environment():
         return server
-    holder = _slot().holder()
-    return Server(holder["url"]) if holder else None
+    if not (holder := _slot().holder()):
+        return None
+    if not (token := _stored_token()):
+        raise LabError(
+            f"The private InfluxDB is up, but {token_file()} holds no login. "
+            "Run `ibtestbed lab down`, which keeps its data; the next start makes one."
+        )
+    return Server(holder["url"], token=token)
 
 
 def stop_private() -> None:
@@ -79,32 +101,27 @@ def start_private(tethered: bool) -> Server:
     slot = _slot()
     if (lock := slot.take()) is None:
         raise LabError(f"Another command is starting InfluxDB in {slot.folder}. Try again.")
-    address = f"127.0.0.1:{_free_port()}"
-    settings = {
-        "BIND_ADDRESS": "127.0.0.1:0",
-        "REPORTING_DISABLED": "true",
-        "META_DIR": slot.folder / "meta",
-        "DATA_DIR": slot.folder / "data",
-        "DATA_WAL_DIR": slot.folder / "wal",
-        "DATA_QUERY_LOG_ENABLED": "false",
-        "HTTP_BIND_ADDRESS": address,
-        "HTTP_LOG_ENABLED": "false",
-        "HTTP_PPROF_ENABLED": "false",
-        "MONITOR_STORE_ENABLED": "false",
-    }
     tether = ["setpriv", "--pdeathsig", "TERM"] if tethered else []
-    with lock, (slot.folder / "influxd.log").open("wb") as log:
-        process = subprocess.Popen(
-            [*tether, program, "run", "-config", os.devnull],
-            env={"PATH": paths.search_path(), "HOME": str(slot.folder)}
-            | {f"INFLUXDB_{name}": str(value) for name, value in settings.items()},
-            stdin=lock,
-            stdout=log,
-            stderr=log,
-            cwd=slot.folder,
-            start_new_session=True,
-        )
-    server = Server(f"http://{address}")
+    with lock:
+        try:
+            slot.folder.chmod(0o700)
+            token = _stored_token() or f"{_USER}:{secrets.token_hex(24)}"
+            _write_privately(token_file(), f"{token}\n")
+            _write_privately(netrc_file(), f"machine 127.0.0.1 login {_USER} password {token.partition(':')[2]}\n")
+        except OSError as error:
+            raise LabError(f"Cannot keep InfluxDB's login in {slot.folder}: {error.strerror}.") from None
+        with _listen() as listener, (slot.folder / "influxd.log").open("wb") as log:
+            server = Server(f"http://127.0.0.1:{listener.getsockname()[1]}", token=token)
+            process = subprocess.Popen(
+                [*tether, sys.executable, "-m", influx_proxy.__name__, str(listener.fileno()), program],
+                env=os.environ | {"PATH": paths.search_path()},
+                stdin=lock,
+                stdout=log,
+                stderr=log,
+                cwd=slot.folder,
+                pass_fds=[listener.fileno()],
+                start_new_session=True,
+            )
     try:
         wait_until(lambda: process.poll() is not None or _create_database(server), 60, 0.05)
         if not _create_database(server):
@@ -117,23 +134,37 @@ def start_private(tethered: bool) -> Server:
     return server
 
 
-def _free_port() -> int:
-    """The one used last time, if it is free, so that a saved data source keeps working."""
+def _stored_token() -> str | None:
+    """It is kept from one start to the next, so that a saved data source keeps working."""
+    try:
+        token = token_file().read_text(errors="replace").strip()
+    except FileNotFoundError:
+        return None
+    return token if re.fullmatch(f"{_USER}:[0-9a-f]{{48}}", token) else None
+
+
+def _write_privately(file: Path, text: str) -> None:
+    file.touch()
+    file.chmod(0o600)
+    file.write_text(text)
+
+
+def _listen() -> socket.socket:
+    """On the port used last time, if it is free, so that a saved data source keeps working."""
     file = _slot().folder / "port"
-    with socket.socket() as probe:
-        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        try:
-            probe.bind(("127.0.0.1", int(file.read_text())))
-        except (OSError, ValueError):
-            probe.bind(("127.0.0.1", 0))
-        port = int(probe.getsockname()[1])
-    file.write_text(str(port))
-    return port
+    try:
+        listener = socket.create_server(("127.0.0.1", int(file.read_text())))
+    except (OSError, ValueError):
+        listener = socket.create_server(("127.0.0.1", 0))
+    file.write_text(str(listener.getsockname()[1]))
+    return listener
 
 
 def _create_database(server: Server) -> bool:
     query = {"q": f"CREATE DATABASE {DATABASE}"}
+    login = urllib3.make_headers(basic_auth=server.token)
     try:
-        return urllib3.request("POST", f"{server.url}/query", fields=query, retries=False, timeout=5).status == 200
+        answer = urllib3.request("POST", f"{server.url}/query", fields=query, headers=login, retries=False, timeout=5)
     except urllib3.exceptions.HTTPError:
         return False
+    return answer.status == 200

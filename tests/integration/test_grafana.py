@@ -5,13 +5,12 @@ import re
 import time
 
 import pytest
-import urllib3
 import yaml
 from grafana_foundation_sdk.cog.encoder import JSONEncoder
 from grafana_foundation_sdk.cog.plugins import register_default_plugins
 from grafana_foundation_sdk.models import alerting, dashboard, expr
 
-from tests.bench import Bench, eventually, fault
+from tests.bench import Bench, ask, eventually, fault
 
 ODD = "a/b (c)'\" $x|."
 SCENARIOS = {
@@ -77,7 +76,7 @@ class Viewer(Bench):
         span = f"time >= {self.began_ms}ms and time <= {round(time.time() * 1000)}ms"
         text = text.replace("$timeFilter", span).replace("$__interval", "1s")
         assert "${" not in text
-        answer = urllib3.request("POST", f"{self.url}/query", fields={"db": "ibtestbed", "q": text}).json()
+        answer = ask(self.url, text)
         assert "error" not in answer | answer.get("results", [{}])[0], (text, answer)
         return [
             dict(zip(each["columns"], row, strict=True)) | each.get("tags", {}) | {"value": row[1]}

@@ -11,7 +11,7 @@ from ibtestbed.store.influx_points import to_line
 from ibtestbed.store.influx_writer import InfluxWriter
 from ibtestbed.store.spool import Spool
 from tests import madeup
-from tests.bench import eventually, fault, query
+from tests.bench import eventually, fault, query, with_login
 
 
 @pytest.fixture
@@ -54,8 +54,9 @@ def test_points_wait_out_an_outage(tmp_path):
             writer.add(line)
         eventually(lambda: warnings)
         with influx_server.standing_or_throwaway() as again:
-            assert again.url == server.url
-            eventually(lambda: len(query(server.url, "SELECT step FROM workload WHERE loss_nonfinite = 'inf'")) == 8)
+            assert again == server
+            url = with_login(server.url, server.token)
+            eventually(lambda: len(query(url, "SELECT step FROM workload WHERE loss_nonfinite = 'inf'")) == 8)
     assert len(warnings) == 1
 
 
@@ -65,8 +66,8 @@ def test_names_stay_text(tmp_path):
         with closing(InfluxWriter(server, pytest.fail, Spool(tmp_path / "spool", 1 << 20))) as writer:
             for line in lines(name="'a b,c=\"é\" d\\'"):
                 writer.add(line)
-        stored = {row["scenario"] for row in query(server.url, "SELECT step, scenario FROM workload")}
-    assert stored == {'a b,c="é" d\N{FULLWIDTH REVERSE SOLIDUS}'}
+        stored = query(with_login(server.url, server.token), "SELECT step, scenario FROM workload")
+    assert {row["scenario"] for row in stored} == {'a b,c="é" d\N{FULLWIDTH REVERSE SOLIDUS}'}
 
 
 @pytest.fixture

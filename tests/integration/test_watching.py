@@ -10,7 +10,7 @@ import pytest
 
 from ibtestbed.store import influx_server
 from tests import fabrics
-from tests.bench import Bench, eventually, query
+from tests.bench import Bench, eventually, query, with_login
 
 UPLINK = "ibportstate -D 0,1,1 6 {} >/dev/null"
 
@@ -128,15 +128,16 @@ def test_the_monitor_follows_a_dead_host_a_reset_and_a_new_lid_and_resets_only_w
 
 def test_an_outage_of_influxdb_loses_no_sweep_even_across_a_restart(twin, monkeypatch):
     monkeypatch.setenv("IBTESTBED_HOME", twin.env["IBTESTBED_HOME"])
-    twin.env["IBTESTBED_INFLUX_URL"] = twin.url
+    server = influx_server.find()
+    twin.env |= {"IBTESTBED_INFLUX_URL": server.url, "IBTESTBED_INFLUX_TOKEN": server.token}
     spool = twin.folder / "home/monitor/spool"
     with monitoring(twin):
         assert "Another monitor" in twin.call("monitor", code=3)
         twin.processes("influxd run")[0].send_signal(signal.SIGTERM)
         eventually(lambda: len(list(spool.iterdir())) > 2)
     waiting = int(re.search(r"([\d,]+) points wait", twin.said)[1].replace(",", ""))
-    eventually(lambda: not twin.processes("influxd run"))
-    assert influx_server.start_private(tethered=False).url == twin.url
+    eventually(lambda: not influx_server.find())
+    assert influx_server.start_private(tethered=False) == server
     # The server may have kept the batch that it died on, and then gets it twice.
     times = [line.split()[-1] for file in spool.iterdir() for line in gzip.decompress(file.read_bytes()).splitlines()]
     twin.call("monitor", "--for", "0s")
@@ -162,9 +163,9 @@ def test_sysfs_needs_no_root_and_keeps_the_counters_that_can_be_read(tmp_path, m
     monkeypatch.setenv("IBTESTBED_HOME", str(tmp_path / "server"))
     enter = ["unshare", "--user", "--map-root-user", "--mount", "sh", "-c", script, tmp_path]
     with influx_server.standing_or_throwaway() as server, Bench(tmp_path, enter) as host:
-        host.env["IBTESTBED_INFLUX_URL"] = server.url
+        host.env |= {"IBTESTBED_INFLUX_URL": server.url, "IBTESTBED_INFLUX_TOKEN": server.token}
         assert "Sweeping by sysfs" in host.call("monitor", "--local", "--for", "0s")
-        [row] = query(server.url, "SELECT * FROM ib_port")
+        [row] = query(with_login(server.url, server.token), "SELECT * FROM ib_port")
         assert [kind for kind, _ in doctor(host, "--local", "--for", "1s")] == ["saturated_counter"]
     assert (row["rate"], row["port_xmit_data"], row["packet_seq_err"], row["saturated"]) == (400, 4000, 7, 1)
     assert row.keys().isdisjoint({"symbol_error_counter", "port_rcv_errors", "peer"})
