@@ -1,7 +1,7 @@
 """From a campaign file's bytes to its plan, or to the line of each mistake."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import PurePath
@@ -17,6 +17,7 @@ from ibtestbed.campaign.jobs import parts
 from ibtestbed.campaign.model import Campaign
 from ibtestbed.campaign.plan import Plan
 from ibtestbed.campaign.planner import Planner, choose
+from ibtestbed.campaign.secrets import Secrets, is_placeholder
 from ibtestbed.errors import InputError, unknown
 from ibtestbed.fabric import builtin, hosts
 from ibtestbed.fabric.scope import Scope
@@ -30,7 +31,7 @@ _MOST_MISTAKES = 20
 class Loaded:
     campaign: Campaign  # With the first value of each sweep.
     plan: Plan
-    resolved_text: str  # It loads to the same plan.
+    resolved_text: str  # It loads to the same plan, once any hidden values are typed in again.
     planner: Planner
 
 
@@ -58,6 +59,7 @@ def load(
         points: list[sweeps.Point] = []
         for number, own in axes.items():
             points += sweeps.points_of(data, first, number, own, read)
+        _refuse_placeholders(data)
         points = choose(campaign, points, only)
         try:
             whole = find_topology(campaign.topology)
@@ -66,7 +68,8 @@ def load(
         planner = Planner(campaign, points, _scope(whole, points, find_scope), home)
         plan = planner.plan()
         has_files = any(trial.job.files for trial in plan.trials)
-        return Loaded(campaign, plan, _resolved_text(campaign, data, axes[None], home if has_files else None), planner)
+        resolved = _resolved_text(campaign, data, axes[None], home if has_files else None, planner.secrets)
+        return Loaded(campaign, plan, resolved, planner)
     except ValidationError as error:
         details = error.errors()
         # A list whose items all failed is also reported as too short.
@@ -100,7 +103,26 @@ def _scope(whole: Topology, points: Sequence[sweeps.Point], find_scope: Callable
     return replace(scope, aliases={alias: host for alias, host in aliases.items() if host in used.compute})
 
 
-def _resolved_text(campaign: Campaign, data: Any, axes: sweeps.Axes, home: str | None) -> str:
+def _envs(data: Any) -> Iterator[tuple[Location, dict[str, Any]]]:
+    """Each workload's ``env`` with its place, in a campaign that is sound."""
+    owners: list[tuple[Location, Any]] = [((), data)]
+    owners += [(("scenarios", number), scenario) for number, scenario in enumerate(data.get("scenarios") or ())]
+    for place, owner in owners:
+        if env := (owner.get("workload") or {}).get("env"):
+            yield (*place, "workload", "env"), env
+
+
+def _refuse_placeholders(data: Any) -> None:
+    """A run folder's copy of a campaign has them, and a job must not run with one for its value."""
+    for place, typed in _envs(data):
+        for env in typed["sweep"] if isinstance(typed.get("sweep"), list) else [typed]:
+            for name, value in env.items():
+                if is_placeholder(value.strip()):
+                    why = f"the value of {name} was left out, since it may be secret"
+                    raise MistakeError(f"{why}; run the original campaign, or type it into a copy", *place, name)
+
+
+def _resolved_text(campaign: Campaign, data: Any, axes: sweeps.Axes, home: str | None, secrets: Secrets) -> str:
     """The campaign's defaults are written out. The scenarios stay as typed, since each overrides only what it names."""
     top = campaign.model_dump(mode="json", exclude_none=True, exclude={"scenarios", "workload"})
     if not builtin.is_built_in(campaign.topology):
@@ -113,7 +135,9 @@ def _resolved_text(campaign: Campaign, data: Any, axes: sweeps.Axes, home: str |
         top["workload"]["folder"] = str(PurePath(home, campaign.workload.folder or ""))
     top["protection"] = top["protection"] or "none"
     top = sweeps.with_values(top, {place: {"sweep": values} for place, values in axes.items()})
-    return yaml.safe_dump(top | {"scenarios": data.get("scenarios") or []}, sort_keys=False, allow_unicode=True)
+    whole = top | {"scenarios": data.get("scenarios") or []}
+    whole = sweeps.with_values(whole, {place: secrets.hide_typed(env) for place, env in _envs(whole)})
+    return yaml.safe_dump(whole, sort_keys=False, allow_unicode=True)
 
 
 def _has_inner(outer: ErrorDetails, details: list[ErrorDetails]) -> bool:
@@ -123,6 +147,8 @@ def _has_inner(outer: ErrorDetails, details: list[ErrorDetails]) -> bool:
 def _explain(detail: ErrorDetails) -> tuple[Location, str]:
     location, context, value = detail["loc"], detail.get("ctx", {}), detail["input"]
     key = next((part for part in reversed(location) if isinstance(part, str)), "campaign")
+    if "env" in location:  # What was typed is not quoted, since it may be secret.
+        return location, "env: expected variables' names with one value each, such as {NCCL_DEBUG: INFO}"
     match detail["type"]:
         case "value_error" if isinstance(context["error"], MistakeError):
             return (*location, *context["error"].location), str(context["error"])

@@ -1,7 +1,9 @@
 """The trials that a campaign stands for. A plan is stored in the run folder, so its fields are a format."""
 
+import hashlib
 import shlex
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from ibtestbed.campaign.expect import Expectation
@@ -139,6 +141,7 @@ class Trial:
     machinery: tuple[PlannedFault, ...] = ()  # At zero strength, and in place throughout.
     search: str | None = None  # The title of the search that it serves,
     rung: int | None = None  # and the place of its value there.
+    renews_for: tuple[str, ...] = ()  # Of a fresh baseline after a pause: the IDs of the trials that it takes over.
 
     @property
     def title(self) -> str:
@@ -175,8 +178,38 @@ class Plan:
     expectations: dict[str, tuple[Expectation, ...]]  # By scenario.
     cost: dict[str, Any] = field(default_factory=dict)  # The user's figures, in watts and seconds.
     searches: tuple[Search, ...] = ()
+    shuffle_seed: int | None = None  # With none, the trials run in the campaign's order, in which they are listed.
+
+    @property
+    def repeats(self) -> int:
+        return max((trial.repeat for trial in self.trials if not trial.search), default=0)
 
     @property
     def most_trials(self) -> int:
         """With those that the searches may yet add, but for new baselines."""
         return sum(not trial.search for trial in self.trials) + sum(search.budget for search in self.searches)
+
+    def with_added(self, added: Iterable[Trial]) -> "Plan":
+        """The trials that a fresh baseline takes over name it as their baseline."""
+        trials = (*self.trials, *added)
+        fresh = {trial_id: baseline.id for baseline in trials for trial_id in baseline.renews_for}
+        paired = (replace(trial, baseline_id=fresh[trial.id]) if trial.id in fresh else trial for trial in trials)
+        return replace(self, trials=tuple(paired))
+
+    def in_running_order(self, trials: Sequence[Trial]) -> list[Trial]:
+        """Repeat by repeat, and shuffled within each. A baseline comes before the first trial that needs it."""
+        by_id = {trial.id: trial for trial in trials}
+        ordered: dict[str, Trial] = {}
+        for trial in trials if self.shuffle_seed is None else sorted(trials, key=self._lot):
+            if trial.baseline_id in by_id:
+                ordered.setdefault(trial.baseline_id, by_id[trial.baseline_id])
+            ordered.setdefault(trial.id, trial)
+        return list(ordered.values())
+
+    def _lot(self, trial: Trial) -> tuple[int, bool, bytes]:
+        """A hash gives the same order on every Python, and for whichever of the trials are left to run.
+
+        A repeat is told by its job's seed, since a search's trials count their repeats in another way.
+        """
+        lot = hashlib.sha256(f"{self.shuffle_seed}/{trial.repeat}/{trial.title}".encode()).digest()
+        return trial.workload_seed, trial.is_baseline, lot

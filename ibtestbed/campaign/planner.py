@@ -4,11 +4,13 @@ import hashlib
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 
 from ibtestbed.campaign.jobs import make_job, parts
 from ibtestbed.campaign.model import Campaign
 from ibtestbed.campaign.placement import Placement
 from ibtestbed.campaign.plan import BASELINE, Job, Plan, PlannedFault, Search, Trial, title
+from ibtestbed.campaign.secrets import Secrets
 from ibtestbed.campaign.sweeps import Point
 from ibtestbed.errors import InputError, unknown
 from ibtestbed.fabric.region import region
@@ -43,17 +45,22 @@ def choose(campaign: Campaign, points: Sequence[Point], only: Sequence[str]) -> 
 
 
 class Planner:
+    """Its trials hide each value of ``env`` that may be secret, and ``secrets`` puts those back for the launch."""
+
     def __init__(self, campaign: Campaign, points: Sequence[Point], scope: Scope, home: str) -> None:
         self._campaign = campaign
         self._topology = scope.topology
-        self._settings = [_Setting(point, scope, home) for point in points]
+        self.secrets = Secrets()
+        for point in points:  # The jobs' values come first, so that a stored plan alone gives the same numbers.
+            self.secrets.hide(parts(point.campaign)[0].settings().get("env", {}))
+        self._settings = [_Setting(point, scope, home, self.secrets) for point in points]
         self._ladders: dict[str, list[_Setting]] = {}
         for setting in self._settings:
             if setting.search:
                 self._ladders.setdefault(setting.search, []).append(setting)
 
     def plan(self) -> Plan:
-        """Each repeat runs every point, each after its own baseline, so that drift touches all alike.
+        """Each repeat runs every point, so that drift touches all alike. They are listed in the campaign's order.
 
         A search is not repeated, and only its two ends are known beforehand.
         """
@@ -68,7 +75,8 @@ class Planner:
         hit = {cable for trial in trials for fault in trial.faults for cable in fault.cables}
         cost = {key: value for key, value in self._campaign.cost or () if value is not None}
         searches = tuple(_search(name, [each.point for each in own]) for name, own in self._ladders.items())
-        return Plan(self._campaign.name, region(self._topology, hit), tuple(trials), expectations, cost, searches)
+        name, seed = self._campaign.name, self._campaign.seed
+        return Plan(name, region(self._topology, hit), tuple(trials), expectations, cost, searches, shuffle_seed=seed)
 
     def probe(self, search: Search, rung: int, so_far: Sequence[Trial]) -> list[Trial]:
         """A search's next trial, after its baseline if it needs a new one."""
@@ -130,14 +138,15 @@ def _search(name: str, points: Sequence[Point]) -> Search:
 class _Setting:
     """A point on a lab."""
 
-    def __init__(self, point: Point, scope: Scope, home: str) -> None:
-        self.point = point
+    def __init__(self, point: Point, scope: Scope, home: str, secrets: Secrets) -> None:
+        swept_envs = {place: secrets.hide_typed(env) for place, env in point.typed.items() if place[-1] == "env"}
+        self.point = point = replace(point, typed={**point.typed, **swept_envs})
         self._where: Location = () if point.number is None else ("scenarios", point.number)
         scenario = next(iter(point.campaign.scenarios), None)
         self.search = title(scenario.name, point.without(point.rung.place).label()) if scenario and point.rung else None
         workload, transport, protection = parts(point.campaign)
         try:
-            self.job = make_job(workload, transport, protection, scope, home)
+            self.job = secrets.hide_job(make_job(workload, transport, protection, scope, home))
         except MistakeError as error:
             own = getattr(scenario, str(error.location[0]), None)
             is_own = own is not None and set(error.location[1:2]) <= own.model_fields_set

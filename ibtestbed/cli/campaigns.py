@@ -60,7 +60,9 @@ def run(
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Print the timeline, the commands and the time; run nothing.")
     ] = False,
-    resume: Annotated[bool, typer.Option("--resume", help="Run only the trials that the folder --out lacks.")] = False,
+    resume: Annotated[
+        bool, typer.Option("--resume", help="Run only the trials and repeats that the folder --out lacks.")
+    ] = False,
     repeats: Annotated[int | None, typer.Option(min=1, max=1000, help="In place of the campaign's own.")] = None,
     junit: JunitOption = None,
 ) -> None:

@@ -1,10 +1,12 @@
 """Chooses a search's trials one by one, each from the results of those before it."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from dataclasses import replace
 
 from ibtestbed.analysis import search
 from ibtestbed.campaign.plan import Trial
 from ibtestbed.campaign.planner import Planner
+from ibtestbed.engine.resuming import fresh_baseline
 from ibtestbed.report.reading import digests
 from ibtestbed.store.runfolder import RunFolder
 
@@ -23,9 +25,16 @@ def next_trials(folder: RunFolder, planner: Planner) -> list[Trial]:
     return []
 
 
-def added_trials(folder: RunFolder, planner: Planner) -> Iterator[Trial]:
-    """Each must have been run before the next is asked for."""
+def added_trials(folder: RunFolder, planner: Planner, stale: Collection[str] = ()) -> Iterator[Trial]:
+    """Each must have been run before the next is asked for. ``stale`` names the baselines from before a pause."""
     while trials := next_trials(folder, planner):
         for trial in trials:
             folder.add_trial(trial)
-            yield trial
+            if trial.baseline_id in stale:
+                listed = {each.id: each for each in folder.info().plan.trials}
+                fresh = fresh_baseline(listed[trial.baseline_id], len(listed) + 1, [trial.id])
+                folder.add_trial(fresh)
+                yield fresh
+                yield replace(trial, baseline_id=fresh.id)
+            else:
+                yield trial

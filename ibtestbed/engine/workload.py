@@ -7,6 +7,7 @@ from typing import Any
 
 from ibtestbed.campaign.plan import Job, Trial
 from ibtestbed.campaign.protection import NCCL_RECOVERY
+from ibtestbed.campaign.secrets import is_placeholder
 from ibtestbed.engine import adapters, failover
 from ibtestbed.engine.restarts import under_torchrun
 from ibtestbed.errors import InputError
@@ -25,6 +26,7 @@ def launch_order(lab: Lab, trial: Trial, rank: int, token: str) -> dict[str, obj
     env: dict[str, object] = {"RANK": rank, "LOCAL_RANK": 0, "WORLD_SIZE": len(job.nodes)}
     env |= {"MASTER_ADDR": first.address, "MASTER_PORT": first.port} | _transport(lab, job, job.nodes[rank])
     if job.is_own:
+        assert not any(map(is_placeholder, job.settings["env"].values())), "a trial is revealed before it is launched"
         # torchrun takes each of its options from such a variable.
         env |= {"PET_NNODES": len(job.nodes), "PET_NODE_RANK": rank}
         env |= {"PET_MASTER_ADDR": first.address, "PET_MASTER_PORT": first.port}

@@ -1,6 +1,5 @@
 """Starts the process that holds a lab's namespaces. When it ends, every process in them does."""
 
-import os
 import signal
 import subprocess
 import sys
@@ -12,6 +11,7 @@ import psutil
 
 from ibtestbed import paths
 from ibtestbed.errors import LabError
+from ibtestbed.labs.shell import environment
 from ibtestbed.slot import Slot
 
 UNSHARE = [
@@ -62,7 +62,7 @@ def start(
             stdout=subprocess.PIPE,
             stderr=errors,
             cwd="/",
-            env=os.environ | {"PATH": paths.search_path()},
+            env=environment() | {"PATH": paths.search_path()},
             pass_fds=[lock.fileno()],
             start_new_session=True,
         )

@@ -15,6 +15,20 @@ _START = "ibtestbed: start of output"  # What comes before it is the login shell
 _MARK = "ibtestbed: end of password"
 # sudo may or may not read the password, so whatever it leaves is skipped before the command starts.
 _SKIP_PASSWORD = f'while read -r line && [ "$line" != "{_MARK}" ]; do :; done; exec "$@"'
+# What a user exports for the monitoring servers; and with that, what reaches the fabric and the hosts.
+SERVER_SECRETS = ("IBTESTBED_INFLUX_TOKEN", "INFLUXDB_PASSWORD", "GRAFANA_PASSWORD")
+SECRET_VARIABLES = (
+    *SERVER_SECRETS,
+    "IBTESTBED_M_KEY",
+    "IBTESTBED_SSH_PASSWORD",
+    "ANSIBLE_BECOME_PASS",
+    "ANSIBLE_SUDO_PASS",
+)
+
+
+def environment() -> dict[str, str]:
+    """This process's own without the testbed's secrets, for whatever it starts: agents, jobs, faults and daemons."""
+    return {name: value for name, value in os.environ.items() if name not in SECRET_VARIABLES}
 
 
 @dataclass(frozen=True)
@@ -49,7 +63,7 @@ class Shell:
 
     def open(self, argv: Sequence[str], errors: IO[bytes] | int) -> "subprocess.Popen[bytes]":
         """In a session of its own, so that Ctrl-C does not cut a line that the clean-up needs."""
-        pipe, env = subprocess.PIPE, os.environ | dict(self.env)
+        pipe, env = subprocess.PIPE, environment() | dict(self.env)
         process = subprocess.Popen(
             self.command(argv), stdin=pipe, stdout=pipe, stderr=errors, env=env, start_new_session=True
         )

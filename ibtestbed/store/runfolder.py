@@ -1,21 +1,27 @@
 """Writes and reads a run folder. Its record is only ever appended to."""
 
 import json
+import os
 from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 from pydantic import TypeAdapter, ValidationError
 
 from ibtestbed.campaign.plan import Plan, Trial
-from ibtestbed.errors import InputError
-from ibtestbed.store import attempts
+from ibtestbed.campaign.secrets import Mask, Secrets
+from ibtestbed.errors import InputError, LabError
+from ibtestbed.slot import try_lock
+from ibtestbed.store import attempts, hiding
 from ibtestbed.store.attempts import TrialRecord as TrialRecord
 from ibtestbed.store.records import FORMAT, Record, RunInfo
 from ibtestbed.store.trial_writer import TrialWriter
 
 _INFO, _CAMPAIGN = "run.json", "campaign.resolved.yml"
 _ADDED, _RESUMED, _TRIALS = "added", "resumed.jsonl", "trials"
+_LOCK, _DIGEST = ".lock", ".env-digest"
 SUMMARY, REPORT = "summary.json", "report.html"
 _OWN_NAMES = (_INFO, _CAMPAIGN, _ADDED, SUMMARY, REPORT, _TRIALS, "logs", "faults", "topology")
 _PLAN = TypeAdapter(Plan)
@@ -47,7 +53,23 @@ class RunFolder:
                 f"{self.path} already holds {what}, which is never overwritten. Give --out another folder."
             )
 
-    def create(self, info: RunInfo, campaign_text: str, files: Mapping[str, bytes]) -> None:
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """The lock is in the folder, so it binds runs from every state folder. It ends with the process."""
+        with ExitStack() as stack:
+            try:
+                self.path.mkdir(parents=True, exist_ok=True)
+                is_ours = try_lock(stack.enter_context((self.path / _LOCK).open("ab")))
+            except OSError as error:
+                raise InputError(f"Cannot write in {self.path}: {error.strerror}. Give --out another folder.") from None
+            if not is_ours:
+                raise LabError(f"Another run is writing to {self.path}. Wait for it to end, or stop it.")
+            yield
+
+    def create(
+        self, info: RunInfo, campaign_text: str, files: Mapping[str, bytes], hidden: hiding.Values | None = None
+    ) -> None:
+        """``hidden`` has the values of ``env`` that the plan hides. Only a digest of them is kept."""
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             self.logs.mkdir()  # Of two runs that race for one folder, only one gets past this.
@@ -57,25 +79,46 @@ class RunFolder:
         for name, content in {_CAMPAIGN: campaign_text.encode(), **files}.items():
             (self.path / name).parent.mkdir(exist_ok=True)
             (self.path / name).write_bytes(content)
+        if hidden:
+            hiding.write_digest(self.path / _DIGEST, hidden)
         (draft := self.logs / _INFO).write_text(info.model_dump_json() + "\n", encoding="utf-8")
         draft.replace(self.path / _INFO)
 
-    def missing(self, plan: Plan, files: Mapping[str, bytes]) -> list[Trial]:
-        """The trials that did not reach their own end, of a run that must be of this very plan."""
-        began = self._first_info().plan
-        if _PLAN.dump_json(began) != _PLAN.dump_json(plan):
+    def missing(self, plan: Plan, files: Mapping[str, bytes], hidden: hiding.Values | None = None) -> list[Trial]:
+        """The trials that are not done. The run must be of this very plan, which may have gained repeats."""
+        secrets, stored = Secrets(), self.info().plan
+        began = secrets.hide_plan(self._first_info().plan)
+        shared = min(began.repeats, plan.repeats)
+        if _first_repeats(began, shared) != _first_repeats(plan, shared):
             what = "fabric" if began.topology != plan.topology else "campaign, or another choice of --only"
             raise InputError(f"{self.path} was begun with another {what}, so it cannot be resumed with this one.")
+        if plan.repeats < stored.repeats:
+            raise InputError(
+                f"{self.path} has {stored.repeats} repeats, and cannot be resumed with {plan.repeats}. "
+                f"Give --repeats {stored.repeats}, or more."
+            )
+        if hidden and not self._was_begun_with(hidden, secrets.behind(began)):
+            names = " or ".join(sorted({name for name, _ in hidden}))
+            raise InputError(
+                f"{self.path} was begun with another value of {names} in `env`, so it cannot be resumed with this one."
+            )
         for name, content in files.items():
             if (self.path / name).is_file() and (self.path / name).read_bytes() != content:
                 raise InputError(f"{self.path} was begun with another {name}, so it cannot be resumed with this one.")
-        return [trial for trial in self.info().plan.trials if not self.is_done(trial)]
+        return [trial for trial in stored.trials if not self.is_done(trial)]
+
+    def _was_begun_with(self, hidden: hiding.Values, in_the_clear: hiding.Values) -> bool:
+        """A folder that was shared without its digest cannot tell, and takes the campaign's word."""
+        if in_the_clear:
+            return hidden == in_the_clear
+        return not os.access(self.path / _DIGEST, os.R_OK) or hiding.matches_digest(self.path / _DIGEST, hidden)
 
     def is_done(self, trial: Trial) -> bool:
         record = self.trial(trial)
         return record is not None and record.is_done
 
     def note_resumption(self, info: RunInfo) -> None:
+        self.logs.mkdir(exist_ok=True)
         with (self.path / _RESUMED).open("a", encoding="utf-8") as file:
             file.write(Resumption(started=info.started, versions=info.versions).model_dump_json() + "\n")
 
@@ -83,25 +126,39 @@ class RunFolder:
         """Each time that the run was resumed, in order."""
         return attempts.read_lines(self.path / _RESUMED, TypeAdapter(Resumption), _RESUMED)[0]
 
+    def replace_campaign(self, campaign_text: str) -> None:
+        """For a run that gains repeats."""
+        (draft := self.logs / _CAMPAIGN).write_text(campaign_text, encoding="utf-8")
+        draft.replace(self.path / _CAMPAIGN)
+
     def add_trial(self, trial: Trial) -> None:
-        """One that a search chose as it went."""
+        """One that a search chose as it went, or that a resumed run needs."""
         (self.path / _ADDED).mkdir(exist_ok=True)
         (draft := self.path / _ADDED / "draft").write_bytes(_TRIAL.dump_json(trial) + b"\n")
         draft.replace(draft.with_name(f"{trial.id}.json"))
 
     def start_trial(self, trial: Trial) -> TrialWriter:
         """Each call begins a further attempt."""
-        return TrialWriter(attempts.next_attempt(self.path / _TRIALS, trial))
+        folder, mask = attempts.next_attempt(self.path / _TRIALS, trial), Mask(trial.job)
+        return hiding.MaskingWriter(folder, mask) if mask else TrialWriter(folder)
 
     def holds_run(self) -> bool:
         return (self.path / _INFO).is_file()
 
     def info(self) -> RunInfo:
-        """Its plan ends with the trials that were added."""
-        info, files = self._first_info(), (self.path / _ADDED).glob("[0-9]*-*.json")
-        added = map(_read_added, files)
-        trials = (*info.plan.trials, *sorted(added, key=lambda trial: int(trial.id.partition("-")[0])))
-        return info.model_copy(update={"plan": replace(info.plan, trials=trials)})
+        """Its plan ends with the trials that were added, and hides any secret that the folder holds in the clear."""
+        info = self._first_info()
+        added = map(_read_added, (self.path / _ADDED).glob("[0-9]*-*.json"))
+        plan = info.plan.with_added(sorted(added, key=lambda trial: int(trial.id.partition("-")[0])))
+        return info.model_copy(update={"plan": Secrets().hide_plan(plan)})
+
+    @cached_property
+    def _secrets(self) -> Secrets:
+        """Those that ``run.json`` holds in the clear. The job of such a run may have printed them too."""
+        secrets = Secrets()
+        for trial in self._first_info().plan.trials:
+            secrets.hide_job(trial.job)
+        return secrets
 
     def _first_info(self) -> RunInfo:
         if not self.holds_run():
@@ -121,7 +178,16 @@ class RunFolder:
 
     def trial(self, trial: Trial) -> TrialRecord | None:
         """The last attempt that reached its end, or else the last that was begun. Damage is told, and never raised."""
-        return attempts.read_trial(self.path / _TRIALS, trial)
+        record = attempts.read_trial(self.path / _TRIALS, trial)
+        if record and trial.job.is_own and (mask := Mask(self._secrets.reveal(trial).job)):
+            return replace(record, events=[hiding.masked(event, mask) for event in record.events])
+        return record
+
+
+def _first_repeats(plan: Plan, count: int) -> bytes:
+    """What two plans must have in common for one to carry on the other. The order of running is no part of it."""
+    trials = tuple(trial for trial in plan.trials if trial.repeat <= count)
+    return _PLAN.dump_json(replace(plan, trials=trials, shuffle_seed=None))
 
 
 def _read_added(file: Path) -> Trial:

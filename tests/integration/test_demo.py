@@ -55,7 +55,14 @@ def test_the_summary_has_the_contracts_keys(demo):
 
 
 def test_the_terminal_has_progress_a_table_and_the_path_but_no_ansible(demo):
-    for text in ("[4/4] lossy-host", " left)", "identical", f"Report: {demo.out / 'report.html'}"):
+    for text in (
+        "[1/4] baseline",
+        "[4/4] ",
+        "] lossy-host",
+        " left)",
+        "identical",
+        f"Report: {demo.out / 'report.html'}",
+    ):
         assert text in demo.output
     assert "TASK [" not in demo.output
     assert "Arm link_down" in (demo.out / "logs/ansible.log").read_text()

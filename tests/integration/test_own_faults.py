@@ -8,6 +8,7 @@ import pytest
 
 from ibtestbed import paths
 from tests.bench import eventually, fault, query
+from tests.ordering import seed_for_order
 
 HOSTILE = "{{ 7*7 }} $(id) `id` 'a\" ../../x <script>alert(1)</script>,=\\n"
 PLAYBOOK = """
@@ -47,7 +48,10 @@ def test_own_faults_with_hostile_names_an_idle_injection_and_an_undo_that_fails(
         "stuck": [mark("stuck")],
         "never": [mark("never")],
     }
-    campaign = bench.write_campaign(scenarios, steps=50, workload={"nodes": ["node1", "node2"]}, name=HOSTILE)
+    seed = seed_for_order(f"{HOSTILE} (text={HOSTILE})", "idle", "stuck", "never")
+    campaign = bench.write_campaign(
+        scenarios, steps=50, workload={"nodes": ["node1", "node2"]}, name=HOSTILE, seed=seed
+    )
     (bench.folder / campaign).rename(study / campaign)
     bench.call("lab", "up")
     output = bench.call("run", study / campaign, "--out", bench.out, code=3)

@@ -27,7 +27,9 @@ def test_a_search_finds_the_retry_budgets_cliff_in_a_dozen_trials_though_it_is_i
     assert "the expectation holds with duration at" in bench.call(*arguments)
     found = summary(bench)
     (search,), (line,) = found["searches"], found["retry_lines"]
-    assert len(found["trials"]) <= 12
+    baselines = [trial["id"] for trial in found["trials"] if trial["scenario"] == "baseline"]
+    assert baselines == ["001-baseline-r1", "006-baseline-r1"], "the pause is followed by a fresh baseline"
+    assert len(found["trials"]) <= 12 + 1
     assert len(json.loads((bench.out / "run.json").read_text())["plan"]["searches"][0]["values"]) > 40
     assert (search["status"], found["trials"][4]["attempt"]) == ("found", 2)
     # An outage on the cable is a little longer than its fault, so the cliff lies just under the formula's.

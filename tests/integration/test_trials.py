@@ -5,6 +5,7 @@ import re
 import pytest
 
 from tests.bench import eventually, fault
+from tests.ordering import seed_for_order
 
 HARMLESS = [fault(target="node1:2", duration="300ms")]
 
@@ -24,7 +25,7 @@ def test_jobs_that_fail_hang_and_crash_leave_nothing_and_spoil_nothing(bench):
         "crashes": outage,
         "after": HARMLESS,
     }
-    run = bench.start_run(scenarios, steps=60)
+    run = bench.start_run(scenarios, steps=60, seed=seed_for_order(*scenarios))
     bench.await_event(6, phase="effective")
     assert len(ranks(bench)) == 4, "the earlier trials' ranks are gone"
     ranks(bench)[1].kill()
@@ -68,7 +69,8 @@ def test_whole_switches_are_cut_and_restored_and_a_dead_job_exits_0(bench):
 def test_the_testbeds_own_processes_may_die_in_a_trial(bench):
     """A broken line is resumed, a dead watchdog is replaced, and a dead agent costs only its own trial."""
     bench.call("lab", "up")
-    run = bench.start_run({"line": [fault(duration="2s")], "agent": [fault(duration="10min")], "after": HARMLESS})
+    scenarios = {"line": [fault(duration="2s")], "agent": [fault(duration="10min")], "after": HARMLESS}
+    run = bench.start_run(scenarios, seed=seed_for_order(*scenarios))
     bench.await_event(2, phase="effective")
     for process in bench.processes("/node2/agent.pyz attach")[-1:] + bench.processes("/sm1/agent.pyz watchdog"):
         process.kill()

@@ -8,6 +8,7 @@ from urllib.parse import urlencode
 import pytest
 
 from tests.bench import eventually, fault
+from tests.ordering import seed_for_order
 from tests.vm.conftest import SECRETS, VARIABLES
 
 pytestmark = [pytest.mark.vm, pytest.mark.usefixtures("one_manager")]
@@ -27,7 +28,7 @@ def start_mid_fault(guests, name, scenarios=(), **variables):
     guests.out = guests.folder / name
     options = ["--lab=vm", "-i", guests.write(f"{name}.yml", {"all": {"vars": VARIABLES | variables}})]
     scenarios = {**dict(scenarios), "long": [fault(target="node2", at="2s", duration="1h")]}
-    run = guests.start_run(scenarios, options, steps=60, transport={"timeout": "1h"})
+    run = guests.start_run(scenarios, options, steps=60, transport={"timeout": "1h"}, seed=seed_for_order(*scenarios))
     guests.await_event(len(scenarios) + 1, 1200, phase="effective")
     assert link(guests) == "Polling"
     return run
