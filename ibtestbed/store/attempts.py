@@ -2,6 +2,7 @@
 
 import codecs
 from collections import defaultdict
+from collections.abc import Callable, Container
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -10,7 +11,8 @@ from typing import TypeVar
 from pydantic import TypeAdapter, ValidationError
 
 from ibtestbed.campaign.plan import Trial
-from ibtestbed.store.records import Event, PortSample, Swept, TrialEnded
+from ibtestbed.fabric.topology import Port
+from ibtestbed.store.records import Event, FaultChanged, PortSample, Swept, TrialEnded
 from ibtestbed.store.trial_writer import COUNTERS, EVENTS
 
 _EVENT: TypeAdapter[Event] = TypeAdapter(Event)
@@ -43,8 +45,8 @@ def next_attempt(trials: Path, trial: Trial) -> Path:
     return trials / (trial.id if number == 1 else f"{trial.id}.{number}")
 
 
-def read_trial(trials: Path, trial: Trial) -> TrialRecord | None:
-    """The last attempt that reached its end, or else the last that was begun."""
+def read_trial(trials: Path, trial: Trial, ports: Container[Port]) -> TrialRecord | None:
+    """The last attempt that reached its end, or else the last that was begun. ``ports`` are the fabric's."""
     chosen = None
     for number, name in sorted(_attempts(trials, trial).items(), reverse=True):
         events, damage = read_lines(trials / name / EVENTS, _EVENT, f"trials/{name}/{EVENTS}")
@@ -58,14 +60,18 @@ def read_trial(trials: Path, trial: Trial) -> TrialRecord | None:
     if not chosen:
         return None
     number, name, events, damage = chosen
-    samples, counters_damage = _read_counters(trials / name, events)
+    samples, counters_damage = _read_counters(trials / name, events, ports)
+    if damage:
+        events = _without_orphans(events)
     if not events:
         last = samples[-1].t if samples else trials.stat().st_mtime
         events = [TrialEnded(t=last, ending="broken", reason=damage)]
     return TrialRecord(trial, events, samples, number, damage, counters_damage)
 
 
-def read_lines(file: Path, adapter: TypeAdapter[_Line], name: str) -> tuple[list[_Line], str]:
+def read_lines(
+    file: Path, adapter: TypeAdapter[_Line], name: str, is_sound: Callable[[_Line], bool] = lambda _: True
+) -> tuple[list[_Line], str]:
     """The lines that can be read, and what is wrong with the rest. That sentence calls the file ``name``."""
     records: list[_Line] = []
     damaged: list[int] = []
@@ -75,11 +81,14 @@ def read_lines(file: Path, adapter: TypeAdapter[_Line], name: str) -> tuple[list
         with file.open("rb") as lines:
             for number, line in enumerate(lines, 1):
                 try:
-                    records.append(read(line.removeprefix(codecs.BOM_UTF8)))
+                    record = read(line.removeprefix(codecs.BOM_UTF8))
                 except ValidationError:
-                    if line.strip():
-                        damaged.append(number)
-                        is_cut = not line.endswith(b"\n")
+                    record = None
+                if record is not None and is_sound(record):
+                    records.append(record)
+                elif line.removeprefix(codecs.BOM_UTF8).strip():
+                    damaged.append(number)
+                    is_cut = not line.endswith(b"\n")
     except FileNotFoundError:
         return records, f"{name} is missing"
     except OSError as error:
@@ -91,10 +100,25 @@ def read_lines(file: Path, adapter: TypeAdapter[_Line], name: str) -> tuple[list
     return records, ""
 
 
-def _read_counters(folder: Path, events: list[Event]) -> tuple[list[PortSample], str]:
+def _without_orphans(events: list[Event]) -> list[Event]:
+    """What a fault did after its start cannot be placed if the line of that start is lost."""
+    started = {event.fault for event in events if isinstance(event, FaultChanged) and event.phase == "started"}
+    return [
+        event
+        for event in events
+        if not isinstance(event, FaultChanged) or event.fault in started or event.phase in ("skipped", "refused")
+    ]
+
+
+def _read_counters(folder: Path, events: list[Event], ports: Container[Port]) -> tuple[list[PortSample], str]:
     """A file that lost whole lines looks sound, so it is checked against the sweeps that the events tell of."""
+
+    def is_sound(sample: PortSample) -> bool:
+        """A line with one wrong letter is still JSON. The two data counters are always read together."""
+        return sample.port in ports and ("port_xmit_data" in sample.counters) == ("port_rcv_data" in sample.counters)
+
     name = f"trials/{folder.name}/{COUNTERS}"
-    samples, damage = read_lines(folder / COUNTERS, _SAMPLE, name)
+    samples, damage = read_lines(folder / COUNTERS, _SAMPLE, name, is_sound)
     swept = {event.sweep for event in events if isinstance(event, Swept)}
     lost = swept - {sample.sweep for sample in samples}
     if lost and not damage:

@@ -87,7 +87,7 @@ class RunFolder:
     def missing(self, plan: Plan, files: Mapping[str, bytes], hidden: hiding.Values | None = None) -> list[Trial]:
         """The trials that are not done. The run must be of this very plan, which may have gained repeats."""
         secrets, stored = Secrets(), self.info().plan
-        began = secrets.hide_plan(self._first_info().plan)
+        began = secrets.hide_plan(self._first_plan)
         shared = min(began.repeats, plan.repeats)
         if _first_repeats(began, shared) != _first_repeats(plan, shared):
             what = "fabric" if began.topology != plan.topology else "campaign, or another choice of --only"
@@ -153,10 +153,14 @@ class RunFolder:
         return info.model_copy(update={"plan": Secrets().hide_plan(plan)})
 
     @cached_property
+    def _first_plan(self) -> Plan:
+        return self._first_info().plan
+
+    @cached_property
     def _secrets(self) -> Secrets:
         """Those that ``run.json`` holds in the clear. The job of such a run may have printed them too."""
         secrets = Secrets()
-        for trial in self._first_info().plan.trials:
+        for trial in self._first_plan.trials:
             secrets.hide_job(trial.job)
         return secrets
 
@@ -178,7 +182,7 @@ class RunFolder:
 
     def trial(self, trial: Trial) -> TrialRecord | None:
         """The last attempt that reached its end, or else the last that was begun. Damage is told, and never raised."""
-        record = attempts.read_trial(self.path / _TRIALS, trial)
+        record = attempts.read_trial(self.path / _TRIALS, trial, self._first_plan.topology.cable_at)
         if record and trial.job.is_own and (mask := Mask(self._secrets.reveal(trial).job)):
             return replace(record, events=[hiding.masked(event, mask) for event in record.events])
         return record

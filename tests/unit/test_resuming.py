@@ -1,8 +1,10 @@
 """The order in which trials run, and what a resumed run has left to do."""
 
 import json
+import shutil
 from dataclasses import replace
 from itertools import groupby
+from pathlib import Path
 
 import pytest
 
@@ -69,6 +71,13 @@ def test_a_run_that_was_not_shuffled_is_resumed_in_the_campaigns_order(tmp_path)
     run(folder, plan.trials[:7])
     assert resume(folder, plan).trials == list(plan.trials[7:])
     assert folder.info().plan.shuffle_seed is None
+
+
+def test_a_plan_that_the_first_release_stored_is_resumed_and_extended(tmp_path):
+    stored = Path(__file__).parents[1] / "stored-plan"
+    shutil.copy(stored / "run.json", tmp_path)
+    plan = load((stored / "campaign.yml").read_bytes(), "campaign.yml", scope, repeats=2).plan
+    assert resume(RunFolder(tmp_path), plan).trials == list(plan.trials)
 
 
 def test_no_trial_is_paired_with_a_baseline_from_before_a_pause(tmp_path):

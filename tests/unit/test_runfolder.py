@@ -7,6 +7,7 @@ import pytest
 
 from ibtestbed.errors import InputError
 from ibtestbed.report.publish import publish
+from ibtestbed.report.reading import analyse
 from ibtestbed.store import records
 from tests import madeup
 
@@ -53,6 +54,18 @@ def test_a_damaged_event_is_named_and_the_others_are_read(folder):
     assert len(publish(folder).trials) == 1
 
 
+def test_the_report_is_written_whichever_event_is_damaged(tmp_path):
+    plan = madeup.plan(steps=2)
+    made = [madeup.record(trial, [6], [madeup.cut()] * len(trial.faults)) for trial in plan.trials]
+    folder = madeup.write(tmp_path, plan, *(madeup.with_traffic(each, {"leaf1:5"}) for each in made))
+    file = tmp_path / "trials/002-cut-r1/events.jsonl"
+    lines = file.read_text().splitlines(keepends=True)
+    for number in range(len(lines)):
+        file.write_text("".join([*lines[:number], "?\n", *lines[number + 1 :]]))
+        assert len(analyse(folder).trials) == 2
+        assert folder.missing(plan, {}) == [plan.trials[1]]
+
+
 @pytest.fixture
 def swept(tmp_path):
     """A baseline with 11 sweeps of 12 ports."""
@@ -70,6 +83,8 @@ def swept(tmp_path):
         (lambda lines: [b"\xef\xbb\xbf", *(line.replace(b"\n", b"\r\n\r\n") for line in lines)], 132, ""),
         (lambda lines: [*lines[:4], b"\xff\0\0\n", *lines[5:]], 131, ", line 5 is damaged"),
         (lambda lines: [b"{}\n", b"[\n", b"3\n", *lines[3:]], 129, ", line 1 is damaged, with 2 more after it"),
+        (lambda lines: [lines[0].replace(b"leaf1", b"leafX"), *lines[1:]], 131, ", line 1 is damaged"),
+        (lambda lines: [lines[0].replace(b"rcv", b"rcw"), *lines[1:]], 131, ", line 1 is damaged"),
         (lambda lines: [*lines[:30], lines[30][:20]], 30, ", line 31 is cut short"),
         (lambda lines: lines[:24], 24, " ends at line 24, and lacks 9 of the trial's 11 sweeps"),
         (lambda lines: [], 0, " ends at line 0, and lacks 11 of the trial's 11 sweeps"),
