@@ -3,6 +3,7 @@
 Every scalar stays text, so that YAML's guesses (``no`` is false, ``1:5`` is 65) never reach a campaign.
 """
 
+import itertools
 import re
 from dataclasses import dataclass, field
 
@@ -12,7 +13,7 @@ from ibtestbed.errors import InputError
 from ibtestbed.schema import Location
 
 MAX_BYTES = 256 * 1024
-_MAX_PARTS = 100_000  # With aliases expanded.
+_MAX_PARTS, _MAX_CHARACTERS = 100_000, 2_000_000  # With aliases expanded.
 _MAX_DEPTH = 20
 
 
@@ -75,10 +76,33 @@ def _is_null(node: yaml.Node) -> bool:
     return node.tag == "tag:yaml.org,2002:null"
 
 
+def _is_split_number(before: yaml.Node, after: yaml.Node) -> bool:
+    """Whether the two were typed as one, such as ``0,5%``: in brackets or braces, YAML splits that at the comma."""
+    return (
+        all(isinstance(node, yaml.ScalarNode) and not node.style for node in (before, after))
+        and after.start_mark.index == before.end_mark.index + 1
+        and bool(re.fullmatch(r"[-+]?\d+", before.value) and re.match(r"\d+(?![\d.])", after.value))
+    )
+
+
+def _decimal_comma(items: list[yaml.Node]) -> tuple[yaml.Node, yaml.Node] | None:
+    """The first two items of a list that may be one number. Those of ``[1,2,3]`` and ``[1%,2%]`` cannot."""
+    pairs = list(itertools.pairwise(items))
+    is_tight = [after.start_mark.index == before.end_mark.index + 1 for before, after in pairs]
+    for place, (before, after) in enumerate(pairs):
+        if _is_split_number(before, after):
+            has_unit, has_leading_zero = not after.value.isdigit(), re.match(r"0\d", after.value)
+            # As in [0,5, 1,5], where the commas between the values have a space.
+            stands_out = len(pairs) > 1 and sum(is_tight[max(0, place - 1) : place + 2]) == 1
+            if has_unit or has_leading_zero or stands_out:
+                return before, after
+    return None
+
+
 class _Builder:
     def __init__(self, document: Document) -> None:
         self._document = document
-        self._parts = 0
+        self._parts = self._characters = 0
 
     def build(self, node: yaml.Node, location: Location, depth: int = 0) -> object:
         self._parts += 1
@@ -87,11 +111,23 @@ class _Builder:
         if isinstance(node, yaml.MappingNode):
             return self._mapping(node, location, depth)
         if isinstance(node, yaml.SequenceNode):
+            is_two_ends = location[-1:] in (("ramp",), ("search",)) and len(node.value) == 2
+            if not is_two_ends and (halves := _decimal_comma(node.value)):
+                raise self._comma_error(*halves, "put a space after the comma if they are two values")
             self._document.lines |= {(*location, n): item.start_mark.line + 1 for n, item in enumerate(node.value)}
             return [self.build(item, (*location, n), depth + 1) for n, item in enumerate(node.value)]
+        self._count_characters(node)
         return None if _is_null(node) else node.value
 
+    def _count_characters(self, scalar: yaml.Node) -> None:
+        self._characters += len(scalar.value)
+        if self._characters > _MAX_CHARACTERS:
+            raise self._error(scalar, f"aliases expand past {_MAX_CHARACTERS:,} characters; use this value less often")
+
     def _mapping(self, node: yaml.MappingNode, location: Location, depth: int) -> dict[str, object]:
+        for (_, before), (key, value) in itertools.pairwise(node.value):
+            if _is_null(value) and _is_split_number(before, key):
+                raise self._comma_error(before, key, "put it in quotes if it is text")
         mapping: dict[str, object] = {}
         for key, value in node.value:
             if key.tag == "tag:yaml.org,2002:merge":
@@ -104,6 +140,7 @@ class _Builder:
         for key, value in node.value:
             if not isinstance(key, yaml.ScalarNode):
                 raise self._error(key, "a key must be a word")
+            self._count_characters(key)
             if "\N{NO-BREAK SPACE}" in key.value:
                 raise self._error(key, f"{key.value!r} holds a no-break space; type plain spaces")
             if key.value in first_lines:
@@ -112,6 +149,11 @@ class _Builder:
             if key.tag != "tag:yaml.org,2002:merge":
                 mapping[key.value] = self.build(value, (*location, key.value), depth + 1)
         return mapping
+
+    def _comma_error(self, before: yaml.Node, after: yaml.Node, otherwise: str) -> InputError:
+        typed = f"{before.value[:30]},{after.value[:30]}"
+        advice = f"write decimals with a point and thousands with no comma, or {otherwise}"
+        return self._error(before, f"the comma in {typed!r} splits it in two; {advice}")
 
     def _error(self, node: yaml.Node, message: str) -> InputError:
         return InputError(self._document.say(node.start_mark.line + 1, message))

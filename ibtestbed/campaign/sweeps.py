@@ -12,6 +12,7 @@ from ibtestbed.schema import Location, MistakeError
 
 MAX_POINTS = 1000
 _MAX_ENTRIES = 5000  # Of faults, over all the points.
+_MAX_CHARACTERS = 10_000_000  # Of workloads and faults, over all the points: each has a copy.
 _A_SEARCH = 10  # What each of its two ends counts as, in points.
 _JOB = ("workload", "transport")
 
@@ -90,6 +91,15 @@ def _entries(data: Any) -> list[tuple[str, Any]]:
     return list(data.items()) if isinstance(data, dict) else []
 
 
+def _characters(value: Any) -> int:
+    """The most that one point has."""
+    if values := _items(value, "sweep"):
+        return max(map(_characters, values))
+    if isinstance(value, dict):
+        return sum(len(key) + _characters(item) for key, item in value.items())
+    return sum(map(_characters, value)) if isinstance(value, list) else len(str(value))
+
+
 def _sections(owner: Any, where: Location) -> Iterator[tuple[Location, Any]]:
     if isinstance(owner, dict):
         yield from (((*where, key), owner.get(key)) for key in _JOB)
@@ -158,6 +168,8 @@ def find_axes(data: Any) -> dict[int | None, Axes]:
     shared = _axes(data, ())
     found: dict[int | None, Axes] = {None: shared}
     points = entries = 0
+    in_each = _characters(dict(_entries(data)).get("workload"))
+    characters = in_each * math.prod(map(len, shared.values()))
     for number, scenario in enumerate(_items(data, "scenarios")):
         where: Location = ("scenarios", number)
         given = {(*place[2:], key) for place, own in _sections(scenario, where) if isinstance(own, dict) for key in own}
@@ -169,8 +181,12 @@ def find_axes(data: Any) -> dict[int | None, Axes]:
         if points > MAX_POINTS or entries > _MAX_ENTRIES:
             message = f"the scenarios and their sweeps come to over {MAX_POINTS:,} points or {_MAX_ENTRIES:,} faults"
             raise MistakeError(message, *next(iter(found[number]), where))
+        characters += own_points * (in_each + _characters(scenario))
     if math.prod(map(len, shared.values())) > MAX_POINTS:
         raise MistakeError(f"the sweeps come to over {MAX_POINTS:,} points", *next(iter(shared)))
+    if characters > _MAX_CHARACTERS:
+        message = f"with a copy for each point, the workloads and faults come to over {_MAX_CHARACTERS:,} characters"
+        raise MistakeError(f"{message}; put long values in a file that the program reads", "workload")
     return found
 
 

@@ -2,11 +2,11 @@
 
 import math
 import re
-import shlex
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer
 
+from ibtestbed.campaign import launch
 from ibtestbed.errors import unknown
 from ibtestbed.schema import MistakeError, Section
 from ibtestbed.units import Bytes, Limit, PerSecond, Seconds, Share
@@ -167,15 +167,6 @@ class Collective(Workload):
             raise MistakeError("operations: one is there twice", "operations")
 
 
-def _command(value: Any) -> Any:
-    if not isinstance(value, str):
-        return value
-    bare = shlex.split(value, posix=False) if shlex.split(value) else []
-    if operators := [word for word in bare if re.fullmatch(r"&&?|\|\|?|;|<|[12]?>.*", word)]:
-        raise ValueError(f"no shell reads it, so {operators[0]!r} would be a plain word; write [sh, -c, '...']")
-    return shlex.split(value)
-
-
 def _pattern(text: str) -> str:
     try:
         groups = re.compile(text).groups
@@ -204,11 +195,16 @@ class Patterns(Section):
     weights_sha256: _ValuePattern | None = None
 
 
+_LaunchLine = Annotated[
+    tuple[_Word, ...], BeforeValidator(launch.read_command), Field(min_length=1), PlainSerializer(launch.write_command)
+]
+
+
 class Command(Workload):
     takes_flips: ClassVar = False
 
     name: Literal["command"] = "command"
-    command: Annotated[tuple[_Word, ...], BeforeValidator(_command), Field(min_length=1)] | None = None
+    command: _LaunchLine | None = None
     env: dict[Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")], _Word] = Field(default_factory=dict)
     metrics: Patterns = Patterns()
     samples_per_step: Annotated[int, Field(ge=1)] = 1
@@ -227,6 +223,12 @@ class Command(Workload):
             raise MistakeError("missing key 'command', such as: torchrun train.py --epochs 3")
         if re.match(r"\w+=", self.command[0]):
             raise MistakeError(f"no shell reads the command, so put {self.command[0]} under 'env'", "command")
+        if why := launch.contradiction(self.command, ranks, self.nodes or ()):
+            raise MistakeError(f"command: {why}", "command")
+        for name, value in self.env.items():
+            if variable := launch.variable_in(value):
+                advice = "write the value out, or set it within [sh, -c, '...']"
+                raise MistakeError(f"{name}: no shell reads it, so {variable} is never expanded; {advice}", "env", name)
 
 
 WORKLOADS: dict[str, type[Workload]] = {"train": Train, "infer": Infer, "collective": Collective, "command": Command}
