@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import queue
 import threading
 import time
+from collections import deque
 from collections.abc import Iterator
+from typing import Any, cast
 
 import flips
 import torch
@@ -18,33 +21,63 @@ from torch import Tensor
 # In place of a request's number. A ring with nothing to carry must not time out.
 _IDLE, _STOP = -1, -2
 _IDLE_S = 0.25
+_HEADING = 6  # Numbers. A float32 holds each whole number up to 16 million exactly.
+_MOST_POSTED, _MOST_POSTED_BYTES = 128, 64 << 20
 
 
 class Ring:
-    """A message is a request's number, whether its output will be the last, and a tensor."""
+    """A message is a request's number, whether its output will be the last, and a tensor with its shape.
 
-    def __init__(self, job: Job) -> None:
+    Gloo sends nothing until it hears that the receiver is ready, which would cost each message a round trip. So every
+    rank keeps many receives posted, each with room for its largest message, and a message crosses its hop only once.
+    NCCL has buffers of its own for that, and needs a send to be as long as its receive.
+    """
+
+    def __init__(self, job: Job, service: Service) -> None:
         self._device = job.device
         self._before, self._after = (job.rank - 1) % job.ranks, (job.rank + 1) % job.ranks
+        lengths = [_HEADING + shape.numel() for shape in _largest_outputs(job, service)]
+        self._room_in, self._room_out = lengths[self._before], lengths[job.rank]
         hops = [job.group([rank, (rank + 1) % job.ranks]) for rank in range(job.ranks)]
         self._in, self._out = hops[self._before], hops[job.rank]
+        self._is_gloo = dist.get_backend() == "gloo"
+        self._window = max(1, min(_MOST_POSTED, _MOST_POSTED_BYTES // (4 * max(lengths)))) if self._is_gloo else 1
+        self._posted: deque[tuple[dist.Work, Tensor]] = deque()
 
     def send(self, number: int, is_final: bool = False, x: Tensor | None = None) -> None:
         shape = [] if x is None else list(x.shape)
-        heading = torch.tensor([number, is_final, *shape, *[0] * (4 - len(shape))], device=self._device)
-        dist.send(heading, self._after, self._out)
+        heading = [number, is_final, *shape, *[0] * (_HEADING - 2 - len(shape))]
+        message = torch.tensor(heading, dtype=torch.float32, device=self._device)
         if x is not None:
-            dist.send(flips.spoilt(x.contiguous()), self._after, self._out)
+            message = torch.cat([message, flips.spoilt(x.contiguous()).view(-1)])
+        if not self._is_gloo:
+            message = torch.nn.functional.pad(message, (0, self._room_out - len(message)))
+        for _ in range(self._window if number == _STOP else 1):  # No receive is left posted at the end.
+            dist.send(message, self._after, self._out)
 
     def receive(self) -> tuple[int, bool, Tensor | None]:
-        heading = torch.empty(6, dtype=torch.int64, device=self._device)
-        dist.recv(heading, self._before, self._in)
-        number, is_final, *shape = heading.tolist()
+        while len(self._posted) < self._window:
+            room = torch.empty(self._room_in, device=self._device)
+            self._posted.append((cast("dist.Work", dist.irecv(room, self._before, self._in)), room))
+        arrival, message = self._posted.popleft()
+        arrival.wait()
+        number, is_final, *sizes = map(int, message[:_HEADING].tolist())
+        while number == _STOP and self._posted:
+            self._posted.popleft()[0].wait()
         if number < 0:
             return number, False, None
-        x = torch.empty([size for size in shape if size], device=self._device)
-        dist.recv(x, self._before, self._in)
-        return number, bool(is_final), x
+        shape = [size for size in sizes if size]
+        return number, bool(is_final), message[_HEADING : _HEADING + math.prod(shape)].view(shape).clone()
+
+
+def _largest_outputs(job: Job, service: Service) -> list[torch.Size]:
+    """The shape of what each stage makes of a whole prompt. Every rank calls this."""
+    shapes = [service.prompts[0].shape]
+    for stage in range(job.ranks):
+        made: list[Any] = [service.forward(0, torch.zeros(shapes[-1]), True).shape if stage == job.rank else None]
+        dist.broadcast_object_list(made, stage)
+        shapes += made
+    return shapes[1:]
 
 
 def pass_on(ring: Ring, service: Service) -> None:

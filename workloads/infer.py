@@ -88,7 +88,7 @@ def main() -> None:
     wanted = answer_alone(service)
     if options.mode == "pipeline":
         service.keep(job.rank, stages)
-        ring = chain.Ring(job)
+        ring = chain.Ring(job, service)
         job.begin()
         if job.rank:
             chain.pass_on(ring, service)
