@@ -14,6 +14,7 @@ from ibtestbed.cli.saved import twin_topology
 from ibtestbed.cli.where import LabKind, Where, with_lab_options
 from ibtestbed.errors import InputError, refuse, unknown
 from ibtestbed.fabric.builtin import DEFAULT, TOPOLOGIES
+from ibtestbed.fabric.hosts import aliases
 from ibtestbed.fabric.topology import in_order
 from ibtestbed.labs import holder
 from ibtestbed.labs.shell import WITH_SBIN
@@ -140,6 +141,7 @@ def execute(node: str, command: list[str]) -> None:
         os.execvp("ssh", machines.shell(node).command([*WITH_SBIN, *command]))
     standing = lifecycle.find()
     topology = standing.topology if standing else TOPOLOGIES[DEFAULT]
+    node = aliases(topology).get(node, node)
     if node not in topology.operators:
         raise InputError(unknown("host", node, sorted(topology.operators, key=in_order)))
     # The command ends with this one, however this one ends, and starts in the same folder.

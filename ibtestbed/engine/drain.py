@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -13,7 +13,7 @@ from ibtestbed.errors import InputError, LabError
 from ibtestbed.fabric import drains, targets
 from ibtestbed.fabric.counters import data_gain
 from ibtestbed.fabric.sweep import Sweep
-from ibtestbed.fabric.topology import Cable
+from ibtestbed.fabric.topology import Cable, Port
 from ibtestbed.labs.cluster.survey import side_by_side
 from ibtestbed.labs.lab import Lab
 
@@ -25,6 +25,17 @@ class Drained:
     before: float  # Bytes a second, on the busiest of the cables.
     after: float
     elsewhere: float  # On the hosts' busiest cable, afterwards.
+    master: str | None  # Where the master subnet manager runs, if one answered.
+    cut_off: tuple[str, ...]  # The subnet managers that reach the jobs' hosts only by these cables.
+    others: tuple[str, ...]  # The lab's subnet managers that reach them without.
+
+    @property
+    def was_in_use(self) -> bool:
+        return not drains.is_quiet(self.before, self.elsewhere)
+
+    @property
+    def hosts_are_busy(self) -> bool:
+        return not drains.is_quiet(self.elsewhere, 0)
 
 
 class Drains:
@@ -72,6 +83,7 @@ class Drains:
             orders = drains.orders(self._scope, drains.name_of("manual", cables), cables, list(self._running))
         except ValueError as error:
             raise InputError(f"{target} is not drained: {error}. Nothing was touched.") from None
+        managers = self._managers(sweep, cables, gone, ports)
         before, _, sweep = self._rates(lookout, sweep, cables)
         try:
             side_by_side(lambda order: self._run(order.host, order.inject), orders)
@@ -79,7 +91,7 @@ class Drains:
             while now() < deadline:
                 after, elsewhere, sweep = self._rates(lookout, sweep, cables)
                 if drains.is_quiet(after, elsewhere):
-                    return Drained(before, after, elsewhere)
+                    return Drained(before, after, elsewhere, *managers)
             raise LabError(
                 f"{target} still carries {after / 1e6:.1f} MB/s, so the drain is undone. Only traffic to the failover "
                 "addresses can leave a host's cable, and only the routing engine minhop heeds a trunk's weight."
@@ -95,6 +107,23 @@ class Drains:
         except ValueError as error:
             raise InputError(f"{target} cannot have been drained: {error}.") from None
         side_by_side(lambda order: self._run(order.host, order.revert), orders)
+
+    def _managers(
+        self, sweep: Sweep, cables: Collection[Cable], gone: Collection[Cable], ports: Mapping[str, Collection[Port]]
+    ) -> tuple[str | None, tuple[str, ...], tuple[str, ...]]:
+        """The master; those that would be cut off with the cables; and those that would not."""
+        topology, master = self._scope.topology, None
+        places = {host: topology.job_port(host) for host in topology.subnet_managers}
+        for guid in sweep.masters.values():
+            if guid and (node := topology.by_port_guid.get(guid)):
+                own = (port for port in topology.ports_of(node.name) if node.port_guid(port.number) == guid)
+                port = Port(node.name, 0) if node.kind == "switch" else next(own, Port(node.name, 1))
+                master = topology.host_of.get(port, node.name)
+                places[master] = port
+        # A cable that is only drained still carries a subnet manager's packets, but it may be switched off next.
+        lost = [name for name, port in places.items() if drains.is_cut_off(topology, {*gone, *cables}, port, ports)]
+        cut_off = (name for name in lost if not drains.is_cut_off(topology, gone, places[name], ports))
+        return master, tuple(cut_off), tuple(name for name in places if name not in lost)
 
     def _require_live_paths(self, cables: Collection[Cable], gone: Collection[Cable]) -> None:
         """BFD knows of paths that are dead though their links are up."""

@@ -120,6 +120,14 @@ def require_a_path(
         raise ValueError("it is the last path to a subnet manager")
 
 
+def is_cut_off(topology: Topology, cut: Collection[Cable], port: Port, ports: Mapping[str, Collection[Port]]) -> bool:
+    """Whether a subnet manager at that port would reach no job's host. At a switch's port 0, it runs in the switch."""
+    reached = set().union(*_islands(topology, cut, ports).values())
+    if topology.is_switch(port.node):
+        return reached.isdisjoint(hops_from(topology, port.node, cut))
+    return reached.isdisjoint(_islands(topology, cut, {port.node: [port]})[port.node])
+
+
 def _islands(topology: Topology, cut: Collection[Cable], ports: Mapping[str, Collection[Port]]) -> dict[str, set[str]]:
     """For each host, the parts of the fabric that it is on, each by the name of one of its nodes."""
     names: dict[str, str] = {}
