@@ -141,6 +141,12 @@ def in_lab(scenarios: list[Scenario], lab: str, path: str, label: str, folder: P
     return column(own, label)
 
 
+def write_page() -> None:
+    kept = json.loads(KEPT.read_text())
+    PAGE.write_text(fidelity_page.render(kept, draw(kept["seed"], kept["count"])))
+    print(f"Wrote {PAGE}.")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--inventory", "-i")
@@ -148,7 +154,11 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=2026)
     parser.add_argument("--count", type=int, default=28)
     parser.add_argument("--out", type=Path, help="for the runs; what is finished there is not run again")
+    parser.add_argument("--page-only", action="store_true", help="measure nothing; write the page from what is kept")
     options = parser.parse_args()
+    if options.page_only:
+        write_page()
+        return
     (folder := options.out or Path("runs", time.strftime("fidelity-%Y%m%d-%H%M%S"))).mkdir(parents=True, exist_ok=True)
     if options.inventory:
         kept = json.loads(KEPT.read_text())
@@ -164,8 +174,8 @@ def main() -> None:
         machine = f"{os.cpu_count()} {platform.machine()} cores"
         kept = {"seed": options.seed, "count": options.count, "machine": machine, "columns": columns}
     KEPT.write_text(json.dumps(kept, indent=1) + "\n")
-    PAGE.write_text(fidelity_page.render(kept, draw(kept["seed"], kept["count"])))
-    print(f"Wrote {PAGE}. The runs are in {folder}.")
+    write_page()
+    print(f"The runs are in {folder}.")
 
 
 if __name__ == "__main__":
