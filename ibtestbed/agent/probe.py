@@ -23,7 +23,7 @@ _TIMEOUT_MS, _RETRIES = 250, 1
 _PERFORMANCE, _CLASSES = 0x04, (0x01, 0x04, 0x81)
 _GENERAL_QKEY = 0x80010000
 _SYSFS = Path("/sys/class/infiniband")
-_FILES = ("state", "phys_state", "rate", "link_layer", "counters/*", "hw_counters/*")
+_FILES = ("state", "phys_state", "rate", "link_layer", "lid", "sm_lid", "counters/*", "hw_counters/*")
 
 
 class MadPort:

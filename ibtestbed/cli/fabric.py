@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from ibtestbed.cli.output import out, printable, some, warn
-from ibtestbed.cli.saved import NameMap, read_capture, read_name_map
+from ibtestbed.cli.saved import NameMap, read_capture, read_name_map, some_lines
 from ibtestbed.cli.where import LabKind, Where, with_lab_options
 from ibtestbed.errors import InputError, refuse
 from ibtestbed.fabric import builtin
@@ -61,6 +61,8 @@ def _saved(source: Path, name_map: Path | None) -> Topology:
         )
     if flaw := capture.listing.flaw():
         warn(f"{source} is cut short: {flaw}. What it has is shown.")
+    for sentence in some_lines("Not understood", capture.unread):
+        warn(sentence)
     return make_topology(capture.listing, {}, {})
 
 

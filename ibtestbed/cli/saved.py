@@ -1,20 +1,22 @@
 """Reads the files in which users have saved the InfiniBand tools' output."""
 
+import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from ibtestbed.cli.output import printable, warn
 from ibtestbed.errors import InputError, unknown
 from ibtestbed.fabric import builtin
-from ibtestbed.fabric.capture import Capture
+from ibtestbed.fabric.capture import Capture, Line
 from ibtestbed.fabric.hosts import for_the_twin
-from ibtestbed.fabric.listing import Listing
-from ibtestbed.fabric.naming import make_topology
+from ibtestbed.fabric.naming import make_topology, parse_name_map
 from ibtestbed.fabric.topology import Topology
 
 _LARGEST_BYTES = 64 << 20
+_MOST_LINES = 5
 _TOOLS = "ibnetdiscover, iblinkinfo, perfquery, ibqueryerrors, ibstat, ibstatus, sminfo or ibroute"
 
 NameMap = Annotated[
@@ -34,25 +36,38 @@ def _read(file: Path) -> bytes:
 
 
 def _text(content: bytes) -> str:
-    return content.decode("utf-8-sig", errors="replace")
+    return content.decode(json.detect_encoding(content), errors="replace")
+
+
+def some_lines(what: str, lines: Sequence[Line]) -> list[str]:
+    """A sentence for each of the first few."""
+    more = [f"{what}: {len(lines) - _MOST_LINES:,} more lines"] if len(lines) > _MOST_LINES else []
+    return [printable(f"{what}: {line}") for line in lines[:_MOST_LINES]] + more
 
 
 def read_name_map(file: Path | None) -> str:
     text = _text(_read(file)) if file else ""
-    if file and not Listing().rename(text):
-        raise InputError(
-            f'{file} names no node. It should be UTF-8 text, with lines such as: 0x0002c90200401234 "leaf1"'
-        )
+    names, unreadable = parse_name_map(text)
+    example = 'Its lines should be such as: 0x0002c90200401234 "leaf1"'
+    said = some_lines("Not understood", [Line(str(file), number, line) for number, line in unreadable])
+    if file and not names:
+        raise InputError(". ".join([f"{file} names no node", *said[:1], example]))
+    for sentence in said:
+        warn(f"{sentence}. {example}")
     return text
 
 
 def read_capture(files: Sequence[Path], name_map: Path | None) -> Capture:
     capture = Capture()
+    has_twins = len({file.name for file in files}) < len(set(files))
     for file in files:
-        if not capture.read(_text(_read(file))):
-            why = f"It is cut short: {capture.flaw()}. " if capture.flaw() else ""
-            raise InputError(f"{file} is no listing. {why}It should be the output of {_TOOLS}, as UTF-8 text.")
-    capture.listing.rename(read_name_map(name_map))
+        unread = len(capture.unread)
+        if not capture.read(_text(_read(file)), str(file) if has_twins else file.name):
+            why = "".join(f"{sentence}. " for sentence in some_lines("Not understood", capture.unread[unread:])[:1])
+            raise InputError(
+                f"{file} is no listing. {why}It should be the output of {_TOOLS}, as UTF-8 or UTF-16 text."
+            )
+    capture.rename(parse_name_map(read_name_map(name_map))[0])
     return capture
 
 
@@ -66,7 +81,7 @@ def twin_topology(name: str, home: Path) -> tuple[Topology, bytes]:
     capture, content = Capture(), _read(file)
     capture.read(_text(content))
     if not capture.listing.nodes:
-        raise ValueError(f"{name} is no listing. It should be the output of ibnetdiscover, as UTF-8 text")
+        raise ValueError(f"{name} is no listing. It should be the output of ibnetdiscover, as UTF-8 or UTF-16 text")
     if flaw := capture.listing.flaw():
         raise ValueError(f"{name} is cut short: {flaw}. A twin needs the whole listing")
     try:

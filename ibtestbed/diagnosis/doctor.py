@@ -12,10 +12,10 @@ from ibtestbed.diagnosis.traffic import CongestionWatch, LossWatch
 from ibtestbed.fabric.counters import increase
 from ibtestbed.fabric.rates import gigabits
 from ibtestbed.fabric.sweep import Sweep
+from ibtestbed.fabric.ticks import WAIT
 from ibtestbed.fabric.topology import Port, Topology
 
-_WAIT = "port_xmit_wait"
-_WATCHED = (DOWNED, _WAIT, *(name for names in errors.COUNTERS.values() for name in names))
+_WATCHED = (DOWNED, WAIT, *(name for names in errors.COUNTERS.values() for name in names))
 _AFTERMATH_S = 2.0  # A link that goes down loses packets, and crowds its neighbours.
 
 
@@ -51,7 +51,7 @@ class Doctor:
         for port, gains in self._gains(sweep):
             if count := gains.pop(DOWNED, 0):
                 downed.setdefault(link_of(topology, port), {})[port] = count
-            if gains.pop(_WAIT, 0):
+            if gains.pop(WAIT, 0):
                 self._waited_at[port] = t
             if gains:
                 rises.setdefault(link_of(topology, port), {})[port] = gains

@@ -49,14 +49,15 @@ class Finding:
     where: tuple[str, ...]  # Nodes' names, and ports.
     evidence: str
     ports: frozenset[Port]  # All that it accounts for.
+    own_advice: str = ""  # Where its kind's would mislead.
 
     @classmethod
-    def at(cls, kind: str, link: Link, evidence: str) -> "Finding":
-        return cls(kind, tuple(map(str, link)), evidence, frozenset(link))
+    def at(cls, kind: str, link: Link, evidence: str, own_advice: str = "") -> "Finding":
+        return cls(kind, tuple(map(str, link)), evidence, frozenset(link), own_advice)
 
     @property
     def advice(self) -> str:
-        return KINDS[self.kind].advice
+        return self.own_advice or KINDS[self.kind].advice
 
     @property
     def text(self) -> str:

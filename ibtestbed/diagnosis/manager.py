@@ -1,9 +1,11 @@
 """A subnet manager that has gone, or that another has replaced."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from ibtestbed.diagnosis.findings import Finding
+from ibtestbed.fabric.messages import Answer
+from ibtestbed.fabric.status import SubnetManager
 from ibtestbed.fabric.sweep import Sweep
 from ibtestbed.fabric.topology import Port, Topology
 
@@ -25,6 +27,29 @@ def changed(topology: Topology, old: int, new: int) -> Finding:
 def name_of(topology: Topology, guid: int) -> str:
     node = topology.by_port_guid.get(guid)
     return node.name if node else f"{guid:#018x}"
+
+
+def of_answers(topology: Topology, answers: Sequence[Answer]) -> Iterator[Finding]:
+    """From saved answers. A standby's says nothing against a master, nor does silence at another LID than its own."""
+    masters: dict[str, SubnetManager | None] = {}  # As each host last knew it.
+    for host, manager, lid in answers:
+        known = masters.setdefault(host, None)
+        if manager and manager.state == "MASTER":
+            masters[host] = manager
+        elif known and (manager.guid == known.guid if manager else lid in (None, known.lid)):
+            masters[host] = None
+    guids = [each.manager.guid for each in answers if each.manager and each.manager.state == "MASTER"]
+    if lacking := sorted(host for host, master in masters.items() if not master):
+        others = {each.manager.state for each in answers if each.manager} - {"MASTER"}
+        evidence = "no subnet manager answered as the master"
+        evidence += f", only as {' or '.join(sorted(others))}" * bool(others)
+        if any(masters.values()):
+            advice = "Another host has an answer, so check these hosts' links, and which subnet they asked."
+            yield Finding("sm_missing", tuple(filter(None, lacking)), evidence, _SUBNET, advice)
+        else:
+            yield missing((), evidence)
+    elif former := [guid for guid in guids if guid != guids[-1]]:
+        yield changed(topology, former[0], guids[-1])
 
 
 @dataclass

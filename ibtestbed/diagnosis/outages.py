@@ -21,6 +21,8 @@ def is_down(topology: Topology, link: Link, readings: Mapping[Port, Reading]) ->
     if all(end.is_up for end in ends):
         return False
     node = topology.by_name.get(link[0].node)
+    if len(link) == 1 and ends[0].is_unused and not ends[0].counters.get(DOWNED):
+        return False
     if len(link) > 1 or ends[0].state != "Down" or ends[0].physical == "Disabled":
         return True
     return bool(ends[0].counters.get(DOWNED, not node or node.kind != "switch"))

@@ -1,77 +1,109 @@
 """Judges saved output, in which a counter is a total since nobody knows when, unless it was read twice."""
 
-from collections.abc import Iterator, Mapping
-from statistics import median_low
+from collections.abc import Iterator
+from dataclasses import replace
 
-from ibtestbed.diagnosis import errors, manager
-from ibtestbed.diagnosis.findings import Finding, Link, causes, link_of
+from ibtestbed.diagnosis import errors, manager, peers, totals
+from ibtestbed.diagnosis.findings import Finding, causes, link_of
 from ibtestbed.diagnosis.outages import DOWNED, is_down, outages, states
-from ibtestbed.diagnosis.peers import slow_links, slow_ports
-from ibtestbed.fabric.capture import Snapshot
-from ibtestbed.fabric.counters import WORD_BYTES, increase
-from ibtestbed.fabric.topology import Port, Topology
+from ibtestbed.diagnosis.verdict import Verdict, apart_from, listed, unused_ports
+from ibtestbed.fabric import rates
+from ibtestbed.fabric.counters import ALL_PORTS, increase
+from ibtestbed.fabric.snapshot import Snapshot
+from ibtestbed.fabric.topology import Port
 
-_FLAPS, _MANY = 3, 8
-# A link sends about ten words in a tick, so at this share of its words a port has waited as long as it has sent.
-_WAIT_A_WORD, _LEAST_WAIT = 0.1, 10**6
-
-
-def judge(snapshot: Snapshot) -> list[Finding]:
-    return causes(_findings(snapshot))
-
-
-def totals(topology: Topology, counts: Mapping[Port, Mapping[str, int]], verb: str = "is") -> Iterator[Finding]:
-    links: dict[Link, dict[Port, Mapping[str, int]]] = {}
-    for port, own in counts.items():
-        links.setdefault(link_of(topology, port), {})[port] = own
-    # A host that reboots forgets its own count, and a fabric that was restarted has the same everywhere.
-    drops = {link: min(counted) for link, ends in links.items() if (counted := _drops(ends))}
-    usual = median_low(drops.values()) if len(drops) >= _MANY else 0
-    for link, ends in links.items():
-        yield from errors.errors(link, ends, errors.LEAST_TOTAL, verb)
-        if drops.get(link, 0) >= usual + _FLAPS:
-            evidence = f"{DOWNED} {verb} {drops[link]:,}" + f", and {usual} on most links" * bool(usual)
-            yield Finding.at("link_flap", link, evidence)
-        for port, own in ends.items():
-            wait, words = own.get("port_xmit_wait", 0), own.get("port_xmit_data", 0) // WORD_BYTES
-            if words and wait >= max(_LEAST_WAIT, _WAIT_A_WORD * words):
-                evidence = f"port_xmit_wait {verb} {wait:,} at {port}, for {words:,} words sent"
-                yield Finding.at("congestion", link, evidence)
+_JUDGED = {DOWNED, *(name for names in errors.COUNTERS.values() for name in names)}
+_FUNCTION_ADVICE = (
+    "The cable has a link. If this is a virtual function, give it GUIDs and the policy Follow or Up, "
+    "and see that the subnet manager has virtualization enabled."
+)
+_SILENT_ADVICE = "Find the node with `ibnetdiscover`, beyond the last port of that route. Check that it has not hung."
 
 
-def _drops(ends: Mapping[Port, Mapping[str, int]]) -> list[int]:
-    return [own[DOWNED] for own in ends.values() if DOWNED in own]
-
-
-def _findings(snapshot: Snapshot) -> Iterator[Finding]:
+def judge(snapshot: Snapshot) -> Verdict:
     topology, readings = snapshot.topology, snapshot.ports
-    is_managed = all(each and each.state == "MASTER" for each in snapshot.managers[-1:])
+    counts = {port: reading.counters for port, reading in readings.items()}
+    usual = 0 if snapshot.is_selection else totals.usual_drops(topology, counts, snapshot.checked)
+    now = list(_of_states(snapshot))
+    # A switch that is down has also made its neighbours count a drop.
+    said = {(each.kind, each.where) for each in now}
+    counted = (each for each in _of_counters(snapshot, usual) if (each.kind, each.where) not in said)
+    findings = totals.join_ends(causes([*now, *counted]), counts, snapshot.switches)
+    twice = {port: own for port, own in counts.items() if port in snapshot.earlier}
+    old = totals.totals(topology, twice, usual)
+    odd = peers.odd_links(topology, {cable: topology.rate(cable) for cable in topology.cables})
+    with_counters = {port for port, own in counts.items() if not _JUDGED.isdisjoint(own)}
+    return Verdict(
+        findings=causes(findings),
+        past=[each for each in apart_from(findings, old) if not each.kind.endswith("_down")],
+        states=len(snapshot.with_state),
+        counters=max(len(with_counters), snapshot.checked),
+        ports=max(len(with_counters | snapshot.with_state), snapshot.checked),
+        managers=len({answer.manager.guid for answer in snapshot.answers if answer.manager}),
+        notes=[*(f"Perhaps {each.text}" for each in apart_from(findings, odd)), *_notes(snapshot, usual)],
+    )
+
+
+def _of_states(snapshot: Snapshot) -> Iterator[Finding]:
+    topology, readings = snapshot.topology, snapshot.ports
     links = dict.fromkeys(link_of(topology, port) for port in readings)
     down = {link: states(link, readings) for link in links if is_down(topology, link, readings)}
-    stranded = [link for link in down if all(readings[end].physical == "LinkUp" for end in link if end in readings)]
-    if not is_managed:
-        yield manager.missing((), "sminfo got no answer from a master")
-    elif stranded and not snapshot.managers:
-        yield manager.missing((str(stranded[0][0]),), f"{len(stranded)} links have trained, and none was made Active")
-    if not (is_managed and snapshot.managers):
-        down = {link: evidence for link, evidence in down.items() if link not in stranded}
-    masters = [each.guid for each in snapshot.managers if each and each.state == "MASTER"]
-    if is_managed and masters and masters[0] != masters[-1]:
-        yield manager.changed(topology, masters[0], masters[-1])
-    yield from outages(topology, down, set())
+    ends = {link: [readings[end] for end in link if end in readings] for link in down}
+    trained = [link for link in down if all(end.physical == "LinkUp" for end in ends[link])]
+    # A port goes from Down to Initialize by itself. Only from there on does it need a subnet manager.
+    stranded = [link for link in trained if all(end.state != "Down" for end in ends[link])]
+    managers = list(manager.of_answers(topology, snapshot.answers))
+    if stranded and not snapshot.answers:
+        evidence = f"links have trained, and were not made Active ({len(stranded):,} in all)"
+        managers.append(manager.missing((str(stranded[0][0]),), evidence))
+    for link in stranded if any(each.kind == "sm_missing" for each in managers) else ():
+        del down[link]
+    yield from managers
+    for finding in outages(topology, down, set()):
+        own = readings.get(min(finding.ports)) if len(finding.ports) == 1 else None
+        is_function = own and (own.state, own.physical) == ("Down", "LinkUp")
+        yield replace(finding, own_advice=_FUNCTION_ADVICE) if is_function else finding
     for device in snapshot.vanished:
         yield Finding("node_down", (device,), "the adapter has vanished from its host", frozenset({Port(device, 0)}))
-    yield from slow_links(topology, {cable: topology.rate(cable) for cable in topology.cables if cable not in down})
-    yield from slow_ports({port: rate for port, rate in snapshot.own_rates_gbps.items() if readings[port].is_up})
-    once = {port: reading.counters for port, reading in readings.items() if port not in snapshot.earlier}
-    twice = {
-        port: {
-            name: increase(value, readings[port].counters[name])
-            for name, value in own.items()
-            if name in readings[port].counters
-        }
-        for port, own in snapshot.earlier.items()
-    }
-    yield from totals(topology, once)
-    yield from totals(topology, twice, "rose by")
-    yield from (errors.saturation(port, each.saturated) for port, each in readings.items() if each.saturated)
+    for route in snapshot.silent:
+        evidence = f"the node at the directed route {route} did not answer, so it was not judged"
+        yield Finding("node_down", (route,), evidence, frozenset({Port(route, 0)}), _SILENT_ADVICE)
+    could_be = {port: own for port, own in snapshot.could_be.items() if link_of(topology, port) not in down}
+    yield from peers.below_their_best(topology, could_be)
+    yield from peers.slow_links(topology, {each: topology.rate(each) for each in topology.cables if each not in down})
+    for own_gbps in snapshot.host_rates_gbps:
+        yield from peers.slow_ports(own_gbps)
+    for own_gbps in snapshot.device_rates_gbps:
+        yield from peers.slow_devices(own_gbps)
+
+
+def _of_counters(snapshot: Snapshot, usual: int) -> Iterator[Finding]:
+    once, gains = {}, {}
+    for port, reading in snapshot.ports.items():
+        earlier = snapshot.earlier.get(port, {})
+        once[port] = {name: value for name, value in reading.counters.items() if name not in earlier}
+        gains[port] = {name: increase(value, reading.counters[name]) for name, value in earlier.items()}
+        if reading.saturated and port.number != ALL_PORTS:
+            yield errors.saturation(port, reading.saturated)
+    yield from totals.totals(snapshot.topology, once, usual)
+    yield from totals.rises(snapshot.topology, gains)
+
+
+def _notes(snapshot: Snapshot, usual: int) -> Iterator[str]:
+    topology, readings = snapshot.topology, snapshot.ports
+    if snapshot.ethernet:
+        yield f"Of the hosts' ports, {snapshot.ethernet:,} cannot be judged: they are in Ethernet mode"
+    yield from unused_ports(topology, readings)
+    if snapshot.recovered:
+        yield f"These ports were not up at first, and were later: {listed(snapshot.recovered)}"
+    if unknown := [port for port, each in readings.items() if each.rate and not rates.gigabits(each.rate)]:
+        yield f"The rate of these ports is not known, and was not judged: {listed(unknown)}"
+    fell = [
+        port
+        for port, earlier in snapshot.earlier.items()
+        if any(readings[port].counters[name] < value for name, value in earlier.items())
+    ]
+    if fell:
+        yield f"Counters fell at {listed(fell)}. They are taken to have been reset; if not, give the oldest file first"
+    if usual >= totals.FLAPS:
+        yield f"Most links have gone down {usual:,} times, which is put down to restarts. A second reading would tell"

@@ -7,9 +7,10 @@ from typing import NamedTuple
 from ibtestbed.diagnosis.findings import Finding, Link, link_of
 from ibtestbed.fabric.counters import increase
 from ibtestbed.fabric.sweep import Reading
+from ibtestbed.fabric.ticks import WAIT, Ticks
 from ibtestbed.fabric.topology import Cable, Port, Topology
 
-TICK_S = 4e-9  # PortXmitWait's, on NVIDIA's hardware.
+_TWIN_TICK_S = 4e-9  # Of a twin's run that has not recorded its tick.
 _KEPT, _LEAST_KEPT = 16, 4
 _LEAST_LOST = 4
 _SKEW_SHARE = 0.01  # Of an interval's packets: the two ends are not read at quite the same moment.
@@ -68,6 +69,7 @@ class _Jam(NamedTuple):
 class CongestionWatch:
     def __init__(self, topology: Topology) -> None:
         self._topology = topology
+        self._ticks = Ticks(topology)
         self._sweeps: deque[tuple[float, Mapping[Port, Reading]]] = deque()
 
     def see(self, t: float, readings: Mapping[Port, Reading], waiting: set[Port]) -> Iterator[Finding]:
@@ -77,8 +79,8 @@ class CongestionWatch:
             self._sweeps.popleft()
         if t - self._sweeps[0][0] < _WAITING_S:
             return
-        topology, tick_s = self._topology, TICK_S * self._topology.slowdown
-        shares = {port: self._rate(port, "port_xmit_wait") * tick_s for port in sorted(waiting)}
+        topology = self._topology
+        shares = {port: self._rate(port, WAIT) * self._tick_s(port) * topology.slowdown for port in sorted(waiting)}
         held = {port: share for port, share in shares.items() if share >= _WAITING_SHARE}
         jammed = {topology.peer(port).node for port in held if port in topology.cable_at}
         jams: list[_Jam] = []
@@ -90,6 +92,15 @@ class CongestionWatch:
             jams.append(jam)
         for jam in jams:
             yield self._describe(jam, held, jammed)
+
+    def _tick_s(self, port: Port) -> float:
+        """When its counter was last read. A port with no link has none."""
+        read = [each for _, own in self._sweeps if (each := own.get(port)) and WAIT in each.counters]
+        if not read or not read[-1].rate_gbps:
+            return 0.0
+        if read[-1].tick_s:
+            return read[-1].tick_s
+        return _TWIN_TICK_S if self._topology.slowdown > 1 else self._ticks.length_s(port, read[-1].rate) or 0.0
 
     def _follow(self, waiting: Port, jammed: set[str]) -> _Jam:
         """Waiting spreads upstream. So follow the heaviest traffic down, to the last switch that holds others up."""

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 
 from ibtestbed.engine.clock import Answer
-from ibtestbed.fabric.counters import Counts, parse_perfquery, reset_mask
+from ibtestbed.fabric.counters import ALL_PORTS, Counts, parse_perfquery, reset_mask
 from ibtestbed.fabric.links import LinkLine, link_lines
 from ibtestbed.fabric.routes import Route, directed_routes
 from ibtestbed.fabric.status import parse_sminfo
@@ -70,7 +70,8 @@ class Reader:
         """When they were read, and by port number. On a switch, all its ports are read."""
         which = ["-a", "-l", str(lid)] if self.topology.is_switch(port.node) else [str(lid), str(port.number)]
         answer = self.tool("perfquery", self._via[port], *(["-x"] if extended else []), *which)
-        return answer.t, {place.number: counts for place, _, counts in parse_perfquery(answer.output)}
+        blocks = parse_perfquery(answer.output)
+        return answer.t, {place.number: counts for place, _, counts in blocks if place.number != ALL_PORTS}
 
     def reset(self, port: Port, lid: int, names: tuple[str, ...]) -> None:
         if mask := reset_mask(names):  # A mask of 0 would reset them all.

@@ -1,4 +1,4 @@
-"""Port counters: their names, their arithmetic, and what ``perfquery`` and ``ibqueryerrors`` print of them."""
+"""Port counters: their names, their arithmetic, and what ``perfquery`` prints of them."""
 
 import re
 from collections.abc import Mapping
@@ -58,12 +58,9 @@ _OTHER_NAMES = {
     },
 }
 _WORD_BREAK = re.compile(r"(?<=[a-z\d])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])")
-_BLOCK = re.compile(r"# (.*?) ?counters: (?:Lid (\d+)|.*) port (\d+)")
-_VALUE = re.compile(r"(\w+):\.+(\d{1,20})")
-_NODE = re.compile(r'(?:Errors|Data Counters) for (?:0x[0-9a-f]+ )?"(.*)"')
-_PORT = re.compile(r"GUID (0x[0-9a-f]+) port (\d+):")
-_ITEM = re.compile(r"\[(\w+) == (\d{1,20})\b[^\]]*\]")
-_ALL_PORTS = 255
+_BLOCK = re.compile(r"# ([\w ]{0,60}?) ?counters: (?:Lid (\d{1,5})|(?:DR path .*; )?(.*)) port (\d{1,3})\b")
+_VALUE = re.compile(r"(\w++):\.++(?:(\d{1,20})|0x[0-9a-f]+)")
+ALL_PORTS = 255  # In place of a port's number, for the sum of a switch's.
 
 
 class Place(NamedTuple):
@@ -72,7 +69,7 @@ class Place(NamedTuple):
     number: int
     lid: int | None = None
     guid: int | None = None
-    description: str = ""
+    description: str = ""  # Its node's. With neither a LID nor a GUID, the route to it.
 
 
 @dataclass
@@ -110,29 +107,30 @@ def reset_mask(names: tuple[str, ...]) -> int:
     return sum(1 << bit for bit, name in enumerate(BITS) if name in names)
 
 
-def parse_perfquery(text: str) -> list[tuple[Place, str, Counts]]:
-    """Each port's block, with the name of its set: ``Port``, ``Port extended``, ..."""
+def parse_perfquery(text: str, taken: set[int] | None = None) -> list[tuple[Place, str, Counts]]:
+    """Each port's block, with the name of its set: ``Port``, ``Port extended``, ...
+
+    The places of the lines that were understood are added to ``taken``.
+    """
     blocks: list[tuple[Place, str, Counts]] = []
-    for line in map(str.strip, text.splitlines()):
+    names: set[str] | None = None  # In the block that is open.
+    for at, line in enumerate(map(str.strip, text.splitlines())):
         if match := _BLOCK.match(line):
-            blocks.append((Place(int(match[3]), int(match[2]) if match[2] else None), match[1], Counts()))
-        elif blocks and (match := _VALUE.fullmatch(line)) and "Select" not in match[1]:
-            blocks[-1][2].add(match[1], int(match[2]), blocks[-1][1] != "Port")
-    return [block for block in blocks if block[0].number != _ALL_PORTS]
-
-
-def parse_ibqueryerrors(text: str) -> list[tuple[Place, Counts]]:
-    """It prints only the counters that are over its thresholds."""
-    ports, description = [], ""
-    for line in map(str.strip, text.splitlines()):
-        if match := _NODE.match(line):
-            description = match[1]
-        elif match := _PORT.match(line):
-            counts = Counts()
-            for name, value in _ITEM.findall(line):
-                counts.add(name, int(value))
-            ports.append((Place(int(match[2]), None, int(match[1], 16), description), counts))
-    return ports
+            place = Place(int(match[4]), int(match[2]) if match[2] else None, None, match[3] or "")
+            blocks.append((place, match[1], Counts()))
+            names = set()
+        elif names is not None and (match := _VALUE.fullmatch(line)):
+            if match[1] in names:  # It is another port's, whose heading is lost.
+                names = None
+                continue
+            names.add(match[1])
+            if match[2] and "Select" not in match[1]:
+                blocks[-1][2].add(match[1], int(match[2]), blocks[-1][1] != "Port")
+        else:
+            continue
+        if taken is not None:
+            taken.add(at)
+    return blocks
 
 
 def data_gain(before: Mapping[str, int], after: Mapping[str, int]) -> int:

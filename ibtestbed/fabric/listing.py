@@ -1,9 +1,11 @@
 """Reads what ``ibnetdiscover`` prints, in its own form or with ``-p``, and takes in ``iblinkinfo``'s lines."""
 
 import re
+from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from ibtestbed.fabric.links import LinkLine, Side, is_link_line, link_lines
+from ibtestbed.fabric.links import LinkLine, Side, link_lines
 from ibtestbed.fabric.rates import SPEED
 
 _MODEL = re.compile(r"devid=(0x[0-9a-f]+)")
@@ -15,10 +17,10 @@ _CABLE = re.compile(
 _PORT = r"(SW|CA|RT)\s+(\d+)\s+(\d+)\s+0x([0-9a-f]{16})"
 _PORT_LINE = re.compile(rf"{_PORT} (\S+) (\S+)\s+(?:- {_PORT} \( '(.*)' - '(.*)' \)|'(.*)')")
 _BEGUN = re.compile(r'\[\d+\]\s*["(\[]|(Switch|Ca)\s*\d+\s*"|(SW|CA)\s+\d+\s+\d|.*\] ==\(')
-_NAMED = re.compile(r'(0x[0-9a-fA-F]{1,16})\s+"(.*?)"\s*(?:#.*)?')
 
 End = tuple[int, int]  # A node's GUID, and a port's number.
 ACTIVE, DOWN = ("Active", "LinkUp"), ("Down", "")
+_LIDS = range(1, 0xC000)  # Before a subnet manager has come, a port has 0 or 65535.
 
 
 @dataclass
@@ -42,38 +44,49 @@ class Listing:
     states: dict[End, tuple[str, str]] = field(default_factory=dict)  # Logical and physical, as last listed.
     lids: dict[int, End] = field(default_factory=dict)  # A switch's is its port 0.
     broken: list[str] = field(default_factory=list)  # Lines that begin as a listing's do, and do not end so.
+    could_be: dict[End, tuple[str, str]] = field(default_factory=dict)  # A rate, and a better that both ends support.
+    _owners: dict[int, int] = field(default_factory=dict)  # Each adapter's GUID, by those of its ports.
     _cable_at: dict[End, tuple[End, End]] = field(default_factory=dict)
 
-    def read(self, text: str) -> None:
-        here, model = None, ""
-        for line in map(str.strip, text.splitlines()):
+    def read(self, text: str, taken: set[int] | None = None) -> None:
+        """The places of the lines that were understood are added to ``taken``."""
+        here, model, links = None, "", list(link_lines(text))
+        unlisted: set[End] = set()
+        understood = {link.place for link in links}
+        for at, line in enumerate(map(str.strip, text.splitlines())):
             if match := _MODEL.match(line):
                 here, model = None, match[1] if int(match[1], 16) else ""
-            elif match := _NODE.match(line):
+                continue
+            if match := _NODE.match(line):
                 here = self._note(match[1], match[3], match[4], match[2], None, match[5])[0]
                 self.nodes[here].model = model
                 # Of a node that is listed for the second time, a port that is not listed again has gone down.
                 ends = ((here, number) for number in range(1, int(match[2][:3]) + 1))
-                self.states |= {end: DOWN for end in ends if end in self.states}
+                unlisted |= {end for end in ends if end in self.states}
             elif here is not None and (match := _CABLE.match(line)):
                 number, guid, kind, far, far_number, far_guid, lid, description, far_lid, rate = match.groups()
                 own = self.nodes[here]
                 near = self._note("S" * own.is_switch, f"{here:x}", own.description, number, guid, lid)
-                self.states[near] = ACTIVE
+                unlisted.discard(near)
+                self._note_link(near, True)
                 self.join(near, self._note(kind, far, description, far_number, far_guid, far_lid), rate)
             elif match := _PORT_LINE.match(line):
                 self._read_port(*match.groups())
-            elif _BEGUN.match(line) and not is_link_line(line) and not line.startswith("Link info:"):
-                self.broken.append(line)
-        self._read_links(list(link_lines(text)))
+            else:
+                if at not in understood and _BEGUN.match(line) and not line.startswith("Link info:"):
+                    self.broken.append(line)
+                continue
+            understood.add(at)
+        for end in unlisted:
+            self._note_link(end, False)
+        self._read_links(links)
+        if taken is not None:
+            taken |= understood
 
-    def rename(self, text: str) -> int:
-        """By a node-name map, whose names stand for descriptions. Returns how many nodes the map names."""
-        matches = (_NAMED.fullmatch(line.strip()) for line in text.splitlines())
-        names = {int(match[1], 16): match[2] for match in matches if match}
+    def rename(self, names: Mapping[int, str]) -> None:
+        """By a node-name map, whose names stand for descriptions."""
         for guid, node in self.nodes.items():
             node.description = next(filter(None, map(names.get, [guid, *node.port_guids.values()])), node.description)
-        return len(names)
 
     def join(self, one: End, other: End, rate: str) -> None:
         """A cable takes the place of any that was at either end."""
@@ -89,41 +102,75 @@ class Listing:
         if halves := [end for cable in self.cables for end in cable if end not in self.states]:
             first = self.nodes[halves[0][0]].description
             return f"a cable to {first[:80]!r} is listed from one end only (of such cables, it has {len(halves):,})"
-        if not self.cables and any(node.is_switch for node in self.nodes.values()):
+        if not self.states and any(node.is_switch for node in self.nodes.values()):
             return "it lists a switch, and no cable"
         return ""
 
     def _read_port(self, kind: str, lid: str, number: str, guid: str, width: str, speed: str, *rest: str) -> None:
         far_kind, far_lid, far_number, far, own, description, alone = rest
         near = self._note(kind, guid, own if far else alone, number, guid, lid)
-        self.states[near] = ACTIVE if far else DOWN
+        self._note_link(near, bool(far))
         if far:
             self.join(near, self._note(far_kind, far, description, far_number, far, far_lid), width + speed)
 
+    def _note_link(self, end: End, has_link: bool) -> None:
+        """ibnetdiscover shows only whether there is a link. A state that iblinkinfo gave stands, if it agrees."""
+        if end not in self.states or (self.states[end][1] == "LinkUp") != has_link:
+            self.states[end] = ACTIVE if has_link else DOWN
+
     def _read_links(self, lines: list[LinkLine]) -> None:
-        owners = {port: guid for guid, node in self.nodes.items() for port in node.port_guids.values()}
-        ends: dict[Side, End] = {}
-        for line in lines:
-            near = line.near
-            node = line.node if line.is_switch else owners.get(near.guid or 0, owners.get(line.node, line.node))
-            end = self._note(
-                "S" * line.is_switch, f"{node:x}", near.description, str(near.number), f"{near.guid:x}", str(near.lid)
-            )
-            ends[near] = ends[near._replace(guid=None)] = end
-            self.states[end] = line.state, line.physical
-        for line in lines:
-            if far := line.far:
-                if far not in ends:
-                    guid = f"{far.guid or -far.lid:x}"
-                    ends[far] = self._note("", guid, far.description, str(far.number), None, str(far.lid))
-                self.join(ends[line.near], ends[far], line.rate)
+        near_ends = [self._note_near(line) for line in lines]
+        # By node, a far end has no GUID, and its LID and description may be others' too. So it must point back.
+        facing: defaultdict[tuple[Side, Side], set[End]] = defaultdict(set)
+        by_guid = {}
+        for line, end in zip(lines, near_ends, strict=True):
+            by_guid[line.near.guid, line.near.number] = end
+            if line.far:
+                facing[line.near._replace(guid=None), line.far._replace(guid=None)].add(end)
+        for line, end in zip(lines, near_ends, strict=True):
+            if not (far := line.far):
+                continue
+            if (far.guid, far.number) in by_guid:
+                others = {by_guid[far.guid, far.number]}
+            else:
+                others = set() if far.guid else facing[far, line.near._replace(guid=None)]
+            if len(others) < 2:
+                self.join(end, min(others) if others else self._note_far(far), line.rate)
+
+    def _note_near(self, line: LinkLine) -> End:
+        near, known = line.near, self.nodes.get(line.node)
+        is_switch = line.is_switch or bool(known and known.is_switch)
+        node = line.node if is_switch else self._owners.get(near.guid or 0, self._owners.get(line.node, line.node))
+        end = self._note(
+            "S" * is_switch, f"{node:x}", near.description, str(near.number), f"{near.guid or 0:x}", str(near.lid)
+        )
+        self.states[end] = line.state, line.physical
+        self.could_be.pop(end, None)
+        if line.could_be:
+            self.could_be[end] = line.rate, line.could_be
+        return end
+
+    def _note_far(self, far: Side) -> End:
+        """One that has no line of its own."""
+        known = self.lids.get(far.lid)
+        if far.guid:
+            guid = self._owners.get(far.guid, far.guid)
+        elif known and self.nodes[known[0]].description == far.description:
+            guid = known[0]
+        elif far.lid in _LIDS and -far.lid not in self.nodes:
+            guid = -far.lid
+        else:
+            guid = -_LIDS.stop - len(self.nodes)
+        return self._note("", f"{guid:x}", far.description, str(far.number), None, str(far.lid))
 
     def _note(self, kind: str, guid: str, description: str, number: str, port_guid: str | None, lid: str | None) -> End:
         end = int(guid, 16), min(int(number[:4]), 255)
         node = self.nodes.setdefault(end[0], Listed(kind.startswith("S"), description.strip()))
+        node.is_switch |= kind.startswith("S")
         node.port_count = max(node.port_count, end[1])
         if port_guid and not node.is_switch:
             node.port_guids[end[1]] = int(port_guid, 16)
-        if lid:
+            self._owners[int(port_guid, 16)] = end[0]
+        if lid and int(lid) in _LIDS:
             self.lids[int(lid)] = (end[0], 0) if node.is_switch else end
         return end

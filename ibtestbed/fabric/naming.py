@@ -10,8 +10,21 @@ from ibtestbed.fabric.rates import gigabits
 from ibtestbed.fabric.status import LocalPort
 from ibtestbed.fabric.topology import Cable, Node, Port, Topology
 
+FACTORY = "Mellanox Technologies"  # It ends the description of a node that nobody has named.
 # Words that mean something else in a target, or to Ansible.
 _RESERVED = re.compile(r"busiest|rail|all|localhost|0x[0-9a-f]+|", re.IGNORECASE)
+_NAMED = re.compile(r'(0[xX][0-9a-fA-F]{1,16}|[1-9][0-9]{0,19})\s++(?:"([^"]++)"\s*+|([^"#]++))(?:#.*)?')
+
+
+def parse_name_map(text: str) -> tuple[dict[int, str], list[tuple[int, str]]]:
+    """A node-name map's names by GUID, and the lines that cannot be read, with their numbers."""
+    names, unreadable = {}, []
+    for number, line in enumerate(map(str.strip, text.splitlines()), 1):
+        if match := _NAMED.fullmatch(line):
+            names[int(match[1], 0)] = match[2] or match[3].strip()
+        elif line and not line.startswith("#"):
+            unreadable.append((number, line))
+    return names, unreadable
 
 
 def make_topology(listing: Listing, hosts: Mapping[str, Sequence[LocalPort]], chosen: Mapping[int, str]) -> Topology:
@@ -67,7 +80,7 @@ def updated(known: Topology, text: str, name_map: str) -> Topology:
         listing.join(one, other, known.rate(cable))
     listing.read(text)
     before = {guid: node.description for guid, node in listing.nodes.items()}
-    listing.rename(name_map)
+    listing.rename(parse_name_map(name_map)[0])
     own = {port.node for port in known.host_of}
     kept = {n.guid: n.name for n in known.nodes if n.name in own or listing.nodes[n.guid].description == before[n.guid]}
     found = make_topology(listing, {}, kept)
@@ -76,9 +89,9 @@ def updated(known: Topology, text: str, name_map: str) -> Topology:
     return replace(known, nodes=nodes, cables=found.cables, rates=found.rates, rate_gbps=found.rate_gbps)
 
 
-def short_name(description: str) -> str:
+def short_name(description: str, is_switch: bool = False) -> str:
     """For a node whose neighbours are not known."""
-    return _suggestions(Listed(False, description))[0 if description.startswith("MF0;") else -1]
+    return _suggestions(Listed(is_switch, description))[0 if description.startswith("MF0;") else -1]
 
 
 def _from_descriptions(nodes: Mapping[int, Listed], taken: set[str]) -> dict[int, str]:

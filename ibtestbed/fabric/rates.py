@@ -32,5 +32,20 @@ def gigabits(rate: str) -> float:
     return width(rate) * lane_gbps(rate)
 
 
+def data_gbps(rate: str) -> float:
+    """What it can carry. Up to QDR, a link is sold by its signalling rate, and ten bits of that carry eight."""
+    return gigabits(rate) * (0.8 if rate.partition("x")[2] in ("SDR", "DDR", "QDR") else 1)
+
+
+def signal_gbps(rate: str) -> float:
+    """Of one lane."""
+    return _LANES.get(rate.partition("x")[2], (0.0, 0.0))[1]
+
+
+def of_lane(lanes: int, gbps: float) -> str:
+    """At the speed that is nearest."""
+    return f"{lanes}x{min(_LANES, key=lambda speed: abs(_LANES[speed][0] - gbps))}"
+
+
 def of_signal(lanes: int, signal_gbps: float) -> str:
     return f"{lanes}x" + next((speed for speed, (_, signal) in _LANES.items() if signal == signal_gbps), "???")

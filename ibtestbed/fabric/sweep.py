@@ -17,6 +17,8 @@ class Reading:
     rate: str = ""  # Such as 4xNDR, while it has a link.
     counters: dict[str, int] = field(default_factory=dict)  # Those that were read this time.
     saturated: tuple[str, ...] = ()
+    tick_s: float | None = None  # Of PortXmitWait, before a twin's slowdown.
+    is_unused: bool = False  # A host's port that has never had a link, beside one that works.
 
     @property
     def rate_gbps(self) -> float:

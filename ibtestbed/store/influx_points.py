@@ -68,11 +68,12 @@ class PortPoints:
 
     def __init__(self, topology: Topology) -> None:
         self._topology = topology
-        self._heads: dict[tuple[Port, str, str, str, tuple[str, ...]], str] = {}
+        self._heads: dict[tuple[Port, str, str, str, tuple[str, ...], float | None], str] = {}
         self._forms: dict[tuple[str, ...], str] = {}
 
     def line(self, port: Port, reading: Reading, late_s: float = 0.0) -> str:
-        key, names = (port, reading.state, reading.physical, reading.rate, reading.saturated), tuple(reading.counters)
+        key = port, reading.state, reading.physical, reading.rate, reading.saturated, reading.tick_s
+        names = tuple(reading.counters)
         if key not in self._heads:
             self._heads[key] = self._head(port, reading)
         if names not in self._forms:
@@ -94,6 +95,8 @@ class PortPoints:
             "up": int(reading.is_up),
         }
         fields |= {"rate": reading.rate_gbps, "saturated": len(reading.saturated)}
+        if reading.tick_s:
+            fields["tick_s"] = reading.tick_s * topology.slowdown
         return _line("ib_port", tags, fields, 0).removesuffix(" 0")
 
 

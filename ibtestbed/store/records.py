@@ -49,14 +49,15 @@ class PortSample(Timed):
     physical: str = ""
     rate: str = ""
     saturated: tuple[str, ...] = ()
+    tick_s: float | None = None  # Of PortXmitWait, before a twin's slowdown. A twin's run without it counted 4 ns.
 
     @classmethod
     def of(cls, port: Port, reading: Reading, sweep: int) -> "PortSample":
-        own = {name: getattr(reading, name) for name in Reading.__slots__}
+        own = {name: getattr(reading, name) for name in Reading.__slots__ if name != "is_unused"}
         return cls(port=port, sweep=sweep, rate_gbps=reading.rate_gbps, **own)
 
     def reading(self) -> Reading:
-        return Reading(self.t, self.state, self.physical, self.rate, self.counters, self.saturated)
+        return Reading(self.t, self.state, self.physical, self.rate, self.counters, self.saturated, self.tick_s)
 
 
 class ClockOffset(Record):

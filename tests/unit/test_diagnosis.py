@@ -5,13 +5,14 @@ from dataclasses import replace
 
 import pytest
 
-from ibtestbed.diagnosis import saved
+from ibtestbed.diagnosis import saved, totals
 from ibtestbed.diagnosis.doctor import Doctor
 from ibtestbed.diagnosis.job import slowdowns
 from ibtestbed.diagnosis.peers import slow_links
 from ibtestbed.fabric import builtin
 from ibtestbed.fabric.capture import Capture
 from ibtestbed.fabric.counters import BITS
+from ibtestbed.fabric.snapshot import snapshot
 from ibtestbed.fabric.sweep import Reading, Sweep, unread
 from ibtestbed.fabric.topology import Port
 from tests import fabrics
@@ -20,6 +21,7 @@ from tests.samples import sample
 FABRIC = builtin.named("leaf-spine")
 SM1, SM2 = (FABRIC.by_name[name].port_guid(1) for name in ("sm1", "sm2"))
 UPLINK = ("leaf1:5", "spine1:1")
+WAITING = 750_000_000  # Ticks of 0.32 ns, in 96% of a quarter of a second.
 
 
 class Ward:
@@ -119,7 +121,7 @@ def test_a_link_that_retrains_slowly_is_slow_and_its_congestion_is_a_symptom():
     ward.run(5)
     ward.down.clear()
     ward.rates[ward.cable("leaf1:5")] = "1xHDR"
-    assert ward.run(5, port_xmit_wait={"node1:1": 6 * 10**7}) == [("slow_link", UPLINK)]
+    assert ward.run(5, port_xmit_wait={"node1:1": WAITING}) == [("slow_link", UPLINK)]
 
 
 @pytest.mark.parametrize(
@@ -152,7 +154,7 @@ def test_silent_loss_is_a_blackhole_and_the_skew_of_a_fast_link_is_not():
 
 def test_congestion_is_placed_at_its_root_and_not_where_it_has_spread_to():
     hot = dict.fromkeys(("leaf1:1", "spine1:1", "leaf2:5", "node3:1"), 10**9)
-    waits = dict.fromkeys(("node2:1", "spine1:1", "leaf2:5", "node3:1"), 6 * 10**7)
+    waits = dict.fromkeys(("node2:1", "spine1:1", "leaf2:5", "node3:1"), WAITING)
     assert Ward().run(2, port_xmit_wait=waits, port_xmit_data=hot) == [("congestion", ("leaf1:1", "node1:1"))]
 
 
@@ -194,7 +196,7 @@ def test_a_link_is_slow_only_among_its_peers():
 def judged(*texts):
     capture = Capture()
     assert all([capture.read(text) for text in texts])  # noqa: C419
-    return [(finding.kind, *finding.where) for finding in saved.judge(capture.snapshot())]
+    return [(finding.kind, *finding.where) for finding in saved.judge(snapshot(capture)).findings]
 
 
 @pytest.mark.parametrize(
@@ -242,7 +244,7 @@ def test_saved_answers_of_the_subnet_manager():
 def test_drops_in_all_are_a_flap_only_at_both_ends_and_beyond_the_rest():
     def flaps(usual, **drops):
         counts = {port: {"link_downed_counter": drops.get(port.node, usual)} for port in FABRIC.cable_at}
-        return [finding.where for finding in saved.totals(FABRIC, counts)]
+        return [finding.where for finding in totals.totals(FABRIC, counts)]
 
     assert flaps(0, sm1=5, spine1=5) == [("spine1:3", "sm1:1")]
     assert flaps(0, spine1=5) == [], "its neighbours have rebooted"
@@ -253,5 +255,5 @@ def test_a_host_that_has_long_been_off_excuses_no_congestion_at_its_switch():
     ward = Ward()
     ward.cut("node3:2")
     ward.run(5)
-    found = ward.run(2, port_xmit_wait={"node2:1": 6 * 10**7}, port_xmit_data={"leaf1:1": 10**9})
+    found = ward.run(2, port_xmit_wait={"node2:1": WAITING}, port_xmit_data={"leaf1:1": 10**9})
     assert [kind for kind, _ in found] == ["link_down", "congestion"]

@@ -9,10 +9,12 @@ from hypothesis import strategies as st
 
 from ibtestbed.fabric import counters, mad, sysfs
 from ibtestbed.fabric.capture import Capture
-from ibtestbed.fabric.counters import Place, increase, parse_ibqueryerrors, parse_perfquery
+from ibtestbed.fabric.counters import Place, increase, parse_perfquery
+from ibtestbed.fabric.error_lists import parse_error_lists
 from ibtestbed.fabric.links import link_lines
 from ibtestbed.fabric.listing import Listing
-from ibtestbed.fabric.naming import make_topology
+from ibtestbed.fabric.naming import make_topology, parse_name_map
+from ibtestbed.fabric.snapshot import snapshot
 from ibtestbed.fabric.tables import parse_tables
 from ibtestbed.fabric.topology import Port
 from tests import fabrics
@@ -97,7 +99,8 @@ LinkDownedCounter:...............255
 # Port counters: Lid 2 port 255 (CapMask: 0x1300)
 VL15Dropped:.....................3
 """
-    [(place, _, counts)] = parse_perfquery(text)
+    (place, _, counts), (summed, _, _) = parse_perfquery(text)
+    assert summed.number == counters.ALL_PORTS
     assert (place, counts.saturated, counts.values["link_downed_counter"]) == (Place(1, 2), ("port_xmit_data",), 255)
 
 
@@ -109,7 +112,8 @@ Errors for 0x51 "leaf"
    GUID 0x51 port ALL: [LinkDownedCounter == 1]
    GUID 0x51 port 6: [LinkDownedCounter == 1]
 """
-    (host, counts), (leaf, _) = parse_ibqueryerrors(text)
+    [run] = parse_error_lists(text, set())
+    (host, counts), _, (leaf, _) = run.ports.items()
     assert (host, leaf) == (Place(1, None, 0x2C9, "host1 mlx5_0"), Place(6, None, 0x51, "leaf"))
     assert counts.values == {"symbol_error_counter": 65535, "port_xmit_data": 40}
     assert counts.saturated == ("symbol_error_counter",)
@@ -127,7 +131,7 @@ def test_links_up_and_down():
     ] == [
         (1, 0x21, "Active", "LinkUp", "12xXDR"),
         (2, None, "Down", "Disabled", ""),
-        (3, 0x22, "Initialize", "LinkUp", "4xQDR"),
+        (3, 0x22, "Initialize", "LinkUp", "4xFDR10"),
     ]
 
 
@@ -204,12 +208,13 @@ def test_no_damage_to_a_text_breaks_its_reading(kind, data):
     }[kind]
     start = data.draw(st.integers(0, len(text)))
     damaged = text[:start] + data.draw(st.text(max_size=5)) + text[data.draw(st.integers(start, len(text))) :]
-    snapshot = read(damaged).snapshot()
-    assert all(isinstance(port, Port) for port in snapshot.ports)
+    assert all(isinstance(port, Port) for port in snapshot(read(damaged)).ports)
 
 
 def test_a_node_name_map_names_nodes_by_either_guid():
     listing = Listing()
     listing.read(fabrics.listing({0x51: "Quantum Mellanox Technologies"}, {1: "x"}, [(0x51, 1, 1, 1)]))
-    assert listing.rename('# rack 1\r\n0x0000000000000051  "leaf 1"  # top\r\n0x1 "gpu1 mlx5_0"\r\n') == 2
+    names, unreadable = parse_name_map('# rack 1\r\n0x0000000000000051  "leaf 1"  # top\r\n0x1 "gpu1 mlx5_0"\r\n')
+    assert (len(names), unreadable) == (2, [])
+    listing.rename(names)
     assert [str(cable) for cable in make_topology(listing, {}, {}).cables] == ["leaf-1:1 - gpu1:1"]

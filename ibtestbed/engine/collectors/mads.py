@@ -16,6 +16,7 @@ from ibtestbed.fabric import mad
 from ibtestbed.fabric.mad import Abilities, PortInfo
 from ibtestbed.fabric.routes import Route, directed_routes, route_into
 from ibtestbed.fabric.sweep import Reading, Sweep, unread
+from ibtestbed.fabric.ticks import Ticks
 from ibtestbed.fabric.topology import Cable, Port, Topology
 
 _STATE_EVERY_S = 10.0
@@ -31,6 +32,7 @@ class MadCollector:
         self._probe = probe
         self._topology = topology
         self._ports = ports
+        self._ticks = Ticks(topology)
         self._own = topology.senders(probe.host.name)
         # The port whose LID reaches each one: of a switch, its port 0.
         self._homes = {port: Port(port.node, 0) if topology.is_switch(port.node) else port for port in ports}
@@ -72,6 +74,7 @@ class MadCollector:
         for port in self._ports:
             if info := self._info.get(port):
                 readings[port] = Reading(t, info.state, info.physical, info.rate, *counts.get(port, ({}, ())))
+        self._ticks.stamp(readings)
         return Sweep(t, readings | unread(self._topology, self._ports, readings, t), self._read_masters())
 
     def lid(self, port: Port) -> int:

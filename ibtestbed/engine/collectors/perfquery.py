@@ -8,6 +8,7 @@ from ibtestbed.engine.reader import Reader
 from ibtestbed.fabric.counters import Counts
 from ibtestbed.fabric.links import LinkLine
 from ibtestbed.fabric.sweep import Reading, Sweep, unread
+from ibtestbed.fabric.ticks import Ticks
 from ibtestbed.fabric.topology import Port
 
 
@@ -18,6 +19,7 @@ class PerfqueryCollector:
         self.turns = 1
         self._reader = reader
         topology = reader.topology
+        self._ticks = Ticks(topology)
         # One port stands for its switch.
         self._nodes = list({(p.node, 0 if topology.is_switch(p.node) else p.number): p for p in reader.ports}.values())
         self._sweeps = itertools.count()
@@ -40,6 +42,7 @@ class PerfqueryCollector:
                 if reading := readings.get(Port(first.node, number)):
                     counts = wide.get(number, Counts()).over(narrow.get(number, Counts()))
                     reading.t, reading.counters, reading.saturated = t, counts.values, counts.saturated
+        self._ticks.stamp(readings)
         masters = reader.masters() if not turn else {}
         return Sweep(now(), readings | unread(topology, reader.ports, readings, now()), masters)
 

@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from ibtestbed.fabric import rates
 from ibtestbed.fabric.topology import Port
 
 _NODE = re.compile(r'\w+ \d+ "(.*)"\tnodeguid')
@@ -20,6 +21,7 @@ class PortState:
     lid: int
     sm_lid: int
     rate_gbps: float
+    rate: str  # As the tools show it, such as 4xHDR.
 
     @property
     def is_active(self) -> bool:
@@ -57,8 +59,8 @@ class Dumps:
                 node = self._names[match[1]]
             elif match := _PORT.match(line):
                 number, quote, lid, sm_lid, width, lane_gbps, logical, physical = match.groups()
-                state = PortState(
-                    bool(quote), logical, physical, int(lid or 0), int(sm_lid or 0), int(width) * float(lane_gbps)
-                )
+                lanes, gbps = int(width), float(lane_gbps)
+                lids = int(lid or 0), int(sm_lid or 0)
+                state = PortState(bool(quote), logical, physical, *lids, lanes * gbps, rates.of_lane(lanes, gbps))
                 subnet.ports[Port(node, int(number))] = state
         return subnet

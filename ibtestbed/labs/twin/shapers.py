@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 
 from ibtestbed.fabric.rates import lane_gbps
+from ibtestbed.fabric.ticks import Ticks
 from ibtestbed.fabric.topology import Cable, Port, Topology
 from ibtestbed.labs.twin import layout
 from ibtestbed.labs.twin.counters import Counters, Traffic
@@ -14,7 +15,6 @@ from ibtestbed.labs.twin.netfile import FASTEST_LANE_GBPS
 from ibtestbed.labs.twin.programs import batch, run
 
 _FULL_BYTES = 2 * layout.MTU  # A longer queue has used up its credits. TCP keeps only a few packets in one.
-_TICK_S = 4e-9 * layout.RATE_SCALE
 _FEEDING = 0.1  # Of what the full port sends.
 
 
@@ -26,6 +26,8 @@ class Shapers:
         self._topology = topology
         self._counters = counters
         self._links: dict[Port, float] = {}
+        self._ticks = Ticks(topology)
+        self._ticks_s: dict[Port, float | None] = {}
         self._caps: Mapping[Port, float] = {}
         self._rates: dict[Port, int] = {}
         self._guard = threading.Lock()
@@ -40,6 +42,7 @@ class Shapers:
             for cable in cables
             for end in cable
         }
+        self._ticks_s = {end: self._ticks.length_s(end, subnet.ports[end].rate) for end in self._links}
         self._apply()
 
     def cap(self, caps: Mapping[Port, float]) -> None:
@@ -61,8 +64,9 @@ class Shapers:
             if queue["backlog"] > _FULL_BYTES and (full := self._ports.get(queue["dev"])) in moved:
                 least = _FEEDING * moved[full][2]
                 waiting |= {p for p, gain in moved.items() if p.node == full.node and p != full and gain[0] > least}
-        for port in waiting:
-            self._counters.add(self._topology.peer(port), "PortXmitWait", round((now - then) / _TICK_S))
+        for port in map(self._topology.peer, waiting):
+            if tick_s := self._ticks_s.get(port):
+                self._counters.add(port, "PortXmitWait", round((now - then) / (tick_s * layout.RATE_SCALE)))
 
     def _apply(self) -> None:
         with self._guard:

@@ -29,6 +29,15 @@ def _rate(counter: str, where: str = "", factor: int = 1, by: str = _BY_PORT) ->
     return f'SELECT {change} AS "rate" FROM "ib_port" WHERE {condition} GROUP BY time($__interval), {by} fill(none)'
 
 
+def _waiting(where: str) -> str:
+    """The share of its time that each port waits. A tick's length depends on the chip and on the link's rate."""
+    share = 'non_negative_derivative(last("port_xmit_wait"), 1s) * last("tick_s")'
+    condition = f"{where} AND $timeFilter"
+    return (
+        f'SELECT {share} AS "share" FROM "ib_port" WHERE {condition} GROUP BY time($__interval), {_BY_PORT} fill(none)'
+    )
+
+
 def _each_node(counter: str, factor: int = 1) -> str:
     inner = _rate(counter, chosen("node"), factor)
     return f'SELECT sum("rate") FROM ({inner}) WHERE $timeFilter GROUP BY time($__interval), "node" fill(none)'
@@ -67,6 +76,8 @@ def _board(
 
 
 def _fabric() -> dashboard.Dashboard:
+    waits = _waiting(chosen("node"))
+    longest = f'SELECT max("share") FROM ({waits}) WHERE $timeFilter GROUP BY time($__interval), "node" fill(none)'
     panels = [
         number("Ports up", f'SELECT sum("up") FROM {_LAST}'),
         number("Cabled ports down", f'SELECT count("up") FROM {_LAST} WHERE "up" = 0', is_bad=True),
@@ -75,6 +86,7 @@ def _fabric() -> dashboard.Dashboard:
         _events("Findings, and their ends", f"({_FINDINGS} OR \"phase\" = 'cleared')"),
         lines("Sent by each node", "bps", [(_each_node("port_xmit_data", 8), "$tag_node")]),
         lines("Waiting to send", "cps", [(_each_node("port_xmit_wait"), "$tag_node")], note="Ticks of PortXmitWait."),
+        lines("Time spent waiting", "percentunit", [(longest, "$tag_node")], 24, "At each node's worst port."),
         lines("Errors, discards and refused P_Keys", "cps", list(map(_rising, _ERRORS))),
         lines("Links going down", "cps", [_rising("link_downed_counter")]),
         rows("Down now", f'SELECT "up" FROM {_LAST} WHERE "up" = 0 GROUP BY {_BY_PORT}, "peer", "peer_port"'),
@@ -99,9 +111,10 @@ def _port() -> dashboard.Dashboard:
         states("State", f"{last('state', 'physical_state')} GROUP BY time($__interval) fill(none)"),
         lines("Data", "bps", both_ways("data", 8)),
         lines("Packets", "pps", both_ways("pkts")),
-        lines("Link rate", "Gbits", [(f"{last('rate')} GROUP BY time($__interval) fill(none)", "rate")], 8),
-        lines("Waiting to send", "cps", [(_rate("port_xmit_wait", own), "ticks")], 8),
-        lines("Errors", "cps", [(_rate(name, own), name) for name in [*_ERRORS, "link_downed_counter"]], 8),
+        lines("Link rate", "Gbits", [(f"{last('rate')} GROUP BY time($__interval) fill(none)", "rate")]),
+        lines("Waiting to send", "cps", [(_rate("port_xmit_wait", own), "ticks")]),
+        lines("Time spent waiting", "percentunit", [(_waiting(own), "share")]),
+        lines("Errors", "cps", [(_rate(name, own), name) for name in [*_ERRORS, "link_downed_counter"]]),
         rows("Totals", f'{last("saturated", "link_downed_counter", *_ERRORS)} GROUP BY "guid", "peer", "peer_port"'),
     ]
     variables = [variable("node", "ib_port"), variable("port", "ib_port", ["node"])]
