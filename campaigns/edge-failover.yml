@@ -1,5 +1,5 @@
-# THORN-ML's schedule: one of a host's ports is silent for 20 s and well for 20 s, and then the other. The switch
-# gives the host no signal. Each way to spread a model is run under each protection, for a little over a minute on the twin.
+# A host's port is silent for 20 s, and the switch gives the host no signal, as in THORN-ML's study. That comes halfway
+# between two checkpoints. Each way to spread a model is run under each protection, for about a minute on the twin.
 name: edge-failover
 workload: {name: train}
 transport: {timeout: 5s}
@@ -12,15 +12,15 @@ cost:  # Examples: put in your own.
   failures_per_node_year: 0.1
   checkpoint_time: 30s
   restart_time: 5min
+  job_hours: 24
 scenarios:
   - name: data
-    workload: {parallelism: ddp, steps: 2400}
-    faults: &in-turn
-      - {kind: blackhole, target: "node1:1", at: 1s, duration: 20s}
-      - {kind: blackhole, target: "node1:2", at: 41s, duration: 20s}
+    workload: {parallelism: ddp, steps: 1400}
+    faults: &silent-port
+      - {kind: blackhole, target: "node1:1", at: 15s, duration: 20s}
   - name: pipeline
-    workload: {parallelism: pipeline, steps: 4000}
-    faults: *in-turn
+    workload: {parallelism: pipeline, steps: 2400}
+    faults: *silent-port
   - name: tensor
-    workload: {parallelism: tensor, steps: 1750}
-    faults: *in-turn
+    workload: {parallelism: tensor, steps: 1050}
+    faults: *silent-port

@@ -14,6 +14,7 @@ settings.load_profile("seeded")
 
 for name in [name for name in os.environ if name.startswith(("IBTESTBED_", "SLURM_"))]:
     del os.environ[name]
+os.environ["IBTESTBED_RERUNS"] = "0"  # Tests that run side by side disturb each other.
 
 
 @pytest.fixture

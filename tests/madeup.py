@@ -102,6 +102,8 @@ def study(path, name="cut", repeats=3, expect="{stall_s: {max: 2}}"):
 
 
 def summary(plan, *made):
-    timelines = {each.trial.id: build_timeline(each, plan.topology) for each in made}
+    timelines = {}
+    for each in made:
+        timelines[each.trial.id] = build_timeline(each, plan.topology, timelines.get(each.trial.baseline_id))
     read = [digest(each, timelines.get(each.trial.baseline_id), plan.topology) for each in timelines.values()]
     return summarise(info(plan), read)

@@ -1,7 +1,7 @@
 """Sets two runs side by side, and tells a real change from noise."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Literal
@@ -37,6 +37,7 @@ class Row:
 class Comparison:
     setup: list[str]  # How the runs themselves differ.
     rows: list[Row]
+    gaps: list[str]  # What could not be compared, though it was planned in both.
 
 
 def compare(infos: Sequence[RunInfo], first: Summary, second: Summary) -> Comparison:
@@ -57,7 +58,20 @@ def compare(infos: Sequence[RunInfo], first: Summary, second: Summary) -> Compar
         for title in own
         if own[title] and title not in both
     ]
-    return Comparison([*_setup(*infos), *alone], rows)
+    shared = first.by_title.keys() & second.by_title.keys()
+    return Comparison(
+        [*_setup(*infos), *alone], rows, [*_gaps("first", first, shared), *_gaps("second", second, shared)]
+    )
+
+
+def _gaps(which: str, summary: Summary, titles: Collection[str]) -> Iterator[str]:
+    yield from (f"In the {which} run: {gap}" for gap in summary.gaps)
+    for title, pairs in pairs_by_title(summary.trials).items():
+        timed = sum(not trial.disturbed for trial, _ in pairs)
+        if title in titles and not pairs:
+            yield f"In the {which} run, {title} has no valid trial with a baseline that finished."
+        elif title in titles and timed < min(len(pairs), statistics.LEAST_REPEATS):
+            yield f"In the {which} run, {len(pairs) - timed} of {len(pairs)} trials of {title} were disturbed."
 
 
 def _rows(title: str, one: list[Pair], other: list[Pair]) -> Iterator[tuple[Row, statistics.Test | None]]:
@@ -72,19 +86,23 @@ def _rows(title: str, one: list[Pair], other: list[Pair]) -> Iterator[tuple[Row,
         first, second = (", ".join(f"{count} {word}" for word, count in side.items()) for side in words)
         yield Row(title=title, measure=key, first=first, second=second, repeats=repeats, verdict=verdict), None
     for measure in MEASURES.values():
-        olds, news = ([v for pair in side if (v := measure.value(*pair)) is not None] for side in (one, other))
+        sides = measure.usable(one), measure.usable(other)
+        olds, news = ([v for trial, _ in side if (v := measure.value(trial)) is not None] for side in sides)
         if olds or news:
             means = [fmean(side) if side else None for side in (olds, news)]
             counts = len(olds), len(news)
-            row = Row(title=title, measure=measure.key, first=means[0], second=means[1], repeats=counts, verdict="lost")
-            yield row, _test(measure, one, other) if olds and news else None
+            verdict = "lost" if all(sides) else "too_few"
+            row = Row(
+                title=title, measure=measure.key, first=means[0], second=means[1], repeats=counts, verdict=verdict
+            )
+            yield row, _test(measure, *sides) if olds and news else None
 
 
 def _test(measure: Measure, one: list[Pair], other: list[Pair]) -> statistics.Test | None:
     def change(trial_and_baseline: Pair) -> float | None:
         if one[0][0].scenario != BASELINE:
             return measure.change(*trial_and_baseline)
-        anchor, own = measure.value(*one[0]), measure.value(*trial_and_baseline)
+        anchor, own = measure.value(one[0][0]), measure.value(trial_and_baseline[0])
         return None if anchor is None or own is None else measure.between(anchor, own)
 
     olds, news = ([each for each in map(change, side) if each is not None] for side in (one, other))

@@ -17,7 +17,7 @@ def fabric_cases(record: TrialRecord, topology: Topology) -> list[Case]:
         ports[sample.sweep][sample.port] = sample.reading()
     doctor, cases = Doctor(topology, only_changes=True), []
     for event in record.events:
-        if isinstance(event, Swept):
+        if isinstance(event, Swept) and (event.sweep in ports or (ports and not record.counters_damage)):
             masters = {Port.parse(port): guid for port, guid in event.masters.items()}
             cases += doctor.see(Sweep(event.t, ports[event.sweep], masters))[0]
     return [case for case in cases if not case.is_replaced]

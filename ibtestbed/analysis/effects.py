@@ -9,6 +9,7 @@ from typing import Literal
 
 from ibtestbed.analysis import statistics
 from ibtestbed.analysis.summary import Effect, TrialSummary, Verdict, grouped
+from ibtestbed.campaign.expect import TIMINGS
 from ibtestbed.campaign.plan import BASELINE
 
 Pair = tuple[TrialSummary, TrialSummary]  # A trial, and its baseline.
@@ -25,20 +26,20 @@ class Measure:
     resolution: float  # Of a change.
     negligible: float  # A smaller change is never claimed, however sure it is.
 
-    def value(self, trial: TrialSummary, baseline: TrialSummary) -> float | None:
-        value: float | None = attrgetter(self.key)(trial)
+    def value(self, trial: TrialSummary) -> float | None:
         if self.key == "recovery_s" and trial.recovery_status == "censored":
             return trial.recovery_at_least_s
-        if self.key == "latency_s.p99" and not trial.finished:  # The steps before its death were quick enough.
-            return None
-        if self.key == "throughput_per_s" and value and trial.finished and 0 < trial.duration_s < baseline.duration_s:
-            return value * baseline.duration_s / trial.duration_s  # Capped at the baseline's, noise would only lose.
+        value: float | None = attrgetter(self.key)(trial)
         return value
+
+    def usable(self, pairs: Sequence[Pair]) -> list[Pair]:
+        """A disturbed trial gives no timing to any claim."""
+        return [pair for pair in pairs if not (self.key in TIMINGS and pair[0].disturbed)]
 
     def change(self, trial: TrialSummary, baseline: TrialSummary) -> float | None:
         if self.key == "accuracy" and trial.requests and trial.integrity in ("identical", "within_tolerance"):
             return 0.0  # The same answers. Its share differs only by which requests were lost.
-        own, base = self.value(trial, baseline), self.value(baseline, baseline)
+        own, base = self.value(trial), self.value(baseline)
         return None if own is None or base is None else self.between(base, own)
 
     def between(self, old: float, new: float) -> float | None:
@@ -69,7 +70,7 @@ MEASURES = {
         Measure("latency_s.p99", "Latency p99", "logarithm", False, 0.01, math.log(1.2)),
         Measure("throughput_per_s", "Throughput", "share", True, 0.001, 0.02),
         Measure("availability", "Availability", "difference", True, 0.001, 0.01),
-        Measure("recovery_s", "Recovery", "difference", False, 0.5, 1.0),
+        Measure("recovery_s", "Recovery", "difference", False, 0.1, 1.0),
     )
 }
 
@@ -94,28 +95,34 @@ def effects(trials: Sequence[TrialSummary]) -> list[Effect]:
     return [_judged(effect, change, p) for (effect, change), p in zip(found, corrected, strict=True)]
 
 
-def _effects(title: str, pairs: list[Pair]) -> Iterator[tuple[Effect, float]]:
+def _effects(title: str, every_pair: list[Pair]) -> Iterator[tuple[Effect, float]]:
     """With each one's mean change. A measure that the baselines lack too is no measure of this job."""
     for measure in MEASURES.values():
-        bases = [(trial, base, value) for trial, base in pairs if (value := measure.value(base, base)) is not None]
-        changes = [change for trial, base, _ in bases if (change := measure.change(trial, base)) is not None]
-        if not bases or (not changes and all(trial.finished and not trial.requests for trial, _, _ in bases)):
+        if not (measured := [(trial, base) for trial, base in every_pair if measure.value(base) is not None]):
+            continue
+        pairs = measure.usable(measured)
+        changes = [change for pair in pairs if (change := measure.change(*pair)) is not None]
+        if pairs and not changes and all(trial.finished and not trial.requests for trial, _ in pairs):
             continue
         test = statistics.paired(changes, measure.resolution) if changes else None
         effect = Effect(
             title=title,
-            workload=pairs[0][0].job,
+            workload=every_pair[0][0].job,
             measure=measure.key,
             scale="difference" if measure.change_is == "difference" else "ratio",
-            baseline=fmean(value for _, _, value in bases),
+            baseline=fmean(measure.value(base) or 0.0 for _, base in pairs) if pairs else None,
             repeats=len(changes),
-            missing=len(bases) - len(changes),
+            missing=len(pairs) - len(changes),
+            disturbed=len(measured) - len(pairs),
+            died=sum(not trial.finished for trial, _ in pairs),
         )
         if test:
             estimate, low, high = map(measure.shown, (test.mean, test.low, test.high))
             effect = replace(effect, estimate=estimate, low=low, high=high, p=test.p)
         if measure.key == "recovery_s":
             effect = _with_censoring(effect, [trial for trial, _ in pairs])
+        if effect.p is not None and all(trial.met_nothing for trial, _ in pairs):  # Any change is the machine's.
+            effect = replace(effect, p=None, verdict="not_shown")
         yield effect, test.mean if test else 0.0
 
 
@@ -128,6 +135,8 @@ def _with_censoring(effect: Effect, trials: Sequence[TrialSummary]) -> Effect:
 
 
 def _judged(effect: Effect, change: float, p_adjusted: float | None) -> Effect:
+    if effect.verdict == "not_shown":
+        return effect
     verdict = MEASURES[effect.measure].verdict(change, p_adjusted)
     if effect.missing and verdict == "better":  # Only the survivors were.
         verdict = "not_shown"

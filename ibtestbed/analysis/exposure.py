@@ -4,15 +4,18 @@ from collections.abc import Iterable
 from itertools import permutations
 
 from ibtestbed.analysis.timeline import FaultHistory, Timeline, Traffic
+from ibtestbed.campaign.plan import PlannedFault
 from ibtestbed.fabric.drains import is_quiet
 from ibtestbed.fabric.routes import trace
 from ibtestbed.fabric.topology import Cable, Port, Topology
+from ibtestbed.faults.kinds import KINDS
 
 Paths = dict[tuple[str, str], list[Port] | None]
 
 LOOK_BACK_S = 1.0
 # Of the peak on the job's own host cables. Management packets put a little traffic on every cable.
 _LEAST_SHARE = 0.05
+_STRENGTHS = ("rate", "ber", "delay", "jitter", "load")
 
 
 def job_paths(timeline: Timeline, topology: Topology, at_s: float) -> Paths:
@@ -46,15 +49,15 @@ def cables_on(paths: Iterable[list[Port] | None], topology: Topology) -> set[Cab
     return {topology.cable_at[port] for path in paths for port in path or ()}
 
 
-def is_exposed(timeline: Timeline, topology: Topology, fault: FaultHistory) -> bool:
-    """Whether a cable of the fault carried the job's data or its acknowledgements, just before or during."""
-    if "effective" not in fault.phases_s:
+def is_exposed(timeline: Timeline, topology: Topology, fault: FaultHistory) -> bool | None:
+    """Whether a cable of the fault carried the job's data or its acknowledgements, just before or during.
+
+    None where the counters that could show it are lacking.
+    """
+    if "effective" not in fault.phases_s or fault.is_too_late or not fault.cables:
         return False
     started_s, last_s = fault.phases_s["started"], fault.last_moment_s
-    # On a shared fabric, other cables may carry far more than the job does.
-    # A light job sends far more as it starts than it ever does again.
-    peaks = (own.rates[own.at_s[1:] >= LOOK_BACK_S].max(initial=0) for own in _own(timeline, topology))
-    least = _LEAST_SHARE * float(max(peaks, default=0.0))
+    least = _LEAST_SHARE * _peak_rate(timeline, topology)
     for start_s, end_s in [(started_s - LOOK_BACK_S, started_s), (started_s, last_s)]:
         busy = {cable for cable, traffic in timeline.traffic.items() if traffic.rate(start_s, end_s) > least}
         paths = job_paths(timeline, topology, end_s)
@@ -63,7 +66,43 @@ def is_exposed(timeline: Timeline, topology: Topology, fault: FaultHistory) -> b
             both_ways = cables_on([path, paths[to, source]], topology)
             if path and cables_on([path], topology) <= busy and not both_ways.isdisjoint(fault.cables):
                 return True
-    return False
+    return None if timeline.counters_damage or not timeline.traffic else False
+
+
+def met_nothing(timeline: Timeline, topology: Topology, fault: FaultHistory) -> bool:
+    """Whether the fault cannot have touched the job: it had no strength, or lay clear of all the job's paths.
+
+    It asks more than that the fault was not exposed, since a job that is idle for the moment can still be cut off.
+    """
+    if "effective" not in fault.phases_s or fault.is_too_late or _has_no_strength(fault.plan):
+        return "effective" in fault.phases_s
+    # What these do is not confined to their cables.
+    if fault.plan.kind in ("congestion", "sm_down") or fault.plan.kind not in KINDS:
+        return False
+    started_s = fault.phases_s["started"]
+    paths = job_paths(timeline, topology, started_s)
+    if not paths or None in paths.values() or is_exposed(timeline, topology, fault) is not False:
+        return False
+    if changed_paths(timeline, topology, fault) or not cables_on(paths.values(), topology).isdisjoint(fault.cables):
+        return False
+    # A busy cable off those paths may lead to the job's storage.
+    hit = (timeline.traffic[cable] for cable in fault.cables if cable in timeline.traffic)
+    peak = _peak_rate(timeline, topology)
+    return all(is_quiet(traffic.rate(started_s - LOOK_BACK_S, started_s), peak) for traffic in hit)
+
+
+def _has_no_strength(fault: PlannedFault) -> bool:
+    strengths = [fault.parameters[key] for key in _STRENGTHS if key in fault.parameters]
+    return fault.kind in KINDS and fault.kind != "bandwidth_limit" and bool(strengths) and not any(strengths)
+
+
+def _peak_rate(timeline: Timeline, topology: Topology) -> float:
+    """On the job's own cables: on a shared fabric, others may carry far more.
+
+    Its first second is left out, since a light job sends far more as it starts than it ever does again.
+    """
+    peaks = (own.rates[own.at_s[1:] >= LOOK_BACK_S].max(initial=0) for own in _own(timeline, topology))
+    return float(max(peaks, default=0.0))
 
 
 def stayed(timeline: Timeline, topology: Topology, drain: FaultHistory) -> Cable | None:

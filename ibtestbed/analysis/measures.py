@@ -4,13 +4,15 @@ from dataclasses import asdict
 
 import numpy as np
 
-from ibtestbed.analysis import progress
-from ibtestbed.analysis.exposure import is_exposed, stayed
+from ibtestbed.analysis import progress, recovery
+from ibtestbed.analysis.disturbance import disturbance, foreign_cores
+from ibtestbed.analysis.exposure import is_exposed, met_nothing
 from ibtestbed.analysis.integrity import Result, integrity
 from ibtestbed.analysis.outages import outage_s
 from ibtestbed.analysis.requests import ranked
 from ibtestbed.analysis.summary import FaultSummary, Latency, Recovery, TrialSummary
 from ibtestbed.analysis.timeline import FaultHistory, Timeline
+from ibtestbed.analysis.validity import invalid_reason
 from ibtestbed.analysis.verdicts import Verdicts
 from ibtestbed.fabric.topology import Topology
 
@@ -21,13 +23,21 @@ def summarise_trial(timeline: Timeline, baseline: Timeline | None, topology: Top
     trial, own = timeline.trial, timeline.progress
     reference = baseline.progress if baseline and baseline.progress.is_known else None
     is_known = own.is_known and (baseline is None or baseline.progress.is_known)
-    recoveries = [_recovery(timeline, fault, reference) for fault in timeline.faults]
-    verdicts = Verdicts(timeline.cases, timeline.faults, timeline.origin)
-    faults = [
-        _summarise_fault(fault, recovery, is_exposed(timeline, topology, fault), verdicts)
-        for fault, recovery in zip(timeline.faults, recoveries, strict=True)
-    ]
-    invalid_reason, failure, requests = _invalid_reason(timeline, topology), timeline.failure, timeline.requests
+    result = integrity(Result.of(timeline), Result.of(baseline) if baseline else None)
+    met = _faults_that_met(timeline, topology, timeline.outcome == "completed" and result != "diverged")
+    of_met = iter(recovery.recoveries(timeline, baseline, met) if baseline and reference else [Recovery()] * len(met))
+    verdicts = Verdicts(timeline.cases, timeline.faults, met, timeline.origin)
+    faults = []
+    for fault in timeline.faults:
+        is_harmless = fault.is_under_job and fault not in met
+        own_recovery = (
+            next(of_met) if fault in met else recovery.UNAFFECTED if is_harmless and reference else Recovery()
+        )
+        exposed = is_exposed(timeline, topology, fault)
+        faults.append(_summarise_fault(fault, own_recovery, exposed, is_harmless, verdicts))
+    exposures = [fault.exposed for fault in faults]
+    invalid, disturbed = invalid_reason(timeline, topology), _disturbed_reason(timeline, baseline)
+    failure, requests = timeline.failure, timeline.requests
     target = trial.job.settings.get("target_accuracy") or _default_target(baseline)
     availability = progress.availability(own, reference) if reference and is_known else None
     return TrialSummary(
@@ -44,15 +54,22 @@ def summarise_trial(timeline: Timeline, baseline: Timeline | None, topology: Top
         workload_seed=trial.workload_seed,
         fault_seed=trial.fault_seed,
         cpu_pressure=timeline.ended.cpu_pressure if timeline.ended else None,
-        valid=invalid_reason is None,
-        invalid_reason=invalid_reason,
-        exposed=any(fault.exposed for fault in faults),
+        valid=invalid is None,
+        invalid_reason=invalid,
+        disturbed=disturbed is not None,
+        disturbed_reason=disturbed,
+        exposed=True if True in exposures else None if None in exposures else False,
+        met_nothing=any(fault.met_nothing for fault in faults) and not met,
+        foreign_cores=foreign_cores(timeline),
+        counters_gap=timeline.counters_damage or None,
+        launched=timeline.launched,
+        start_up_s=max(0.0, timeline.origin - timeline.launched),
         outcome=timeline.outcome,
         cause=failure.cause if failure else None,
         cause_rank=failure.rank if failure else None,
         cause_text=failure.text if failure else None,
         stacks=timeline.stacks,
-        integrity=integrity(Result.of(timeline), Result.of(baseline) if baseline else None),
+        integrity=result,
         accuracy=_accuracy(timeline),
         held_out_loss=timeline.steps.held_out_losses(0).final if own.completed else None,
         target_accuracy=target,
@@ -61,7 +78,7 @@ def summarise_trial(timeline: Timeline, baseline: Timeline | None, topology: Top
         latency_s=_latency(timeline),
         throughput_per_s=progress.throughput_per_s(own, reference) if is_known else None,
         availability=float(requests.is_timely.mean()) if requests else availability,
-        stall_s=progress.stall_s(own, reference) if is_known else None,
+        stall_s=progress.stall_s(own) if is_known else None,
         steps=len(requests.answers) if requests else int(timeline.steps.numbers.max(initial=0)),
         duration_s=own.end_s,
         restarts=timeline.restarts,
@@ -77,11 +94,25 @@ def summarise_trial(timeline: Timeline, baseline: Timeline | None, topology: Top
         faults=faults,
         detections=verdicts.detections(),
         false_alarms=verdicts.false_alarms(),
-        recovery_at_least_s=_recovery_at_least_s(timeline, faults, reference),
         outage_s=outage_s(timeline, topology),
         search=trial.search,
-        **asdict(_worst(recoveries, own.completed)),
+        **asdict(recovery.worst(faults, own.completed)),
     )
+
+
+def _faults_that_met(timeline: Timeline, topology: Topology, is_unharmed: bool) -> list[FaultHistory]:
+    """Those that may have touched the job. If it came to harm and none seems to have, any of them may have."""
+    fired = [fault for fault in timeline.faults if fault.is_under_job]
+    met = [fault for fault in fired if not met_nothing(timeline, topology, fault)]
+    return met if met or is_unharmed else fired
+
+
+def _disturbed_reason(timeline: Timeline, baseline: Timeline | None) -> str | None:
+    """A trial's timings are measured by its baseline's, so they are no better than those."""
+    if own := disturbance(timeline):
+        return own
+    inherited = disturbance(baseline) if baseline else None
+    return inherited and f"in its baseline, {inherited}"
 
 
 def _accuracy(timeline: Timeline) -> float | None:
@@ -101,33 +132,15 @@ def _default_target(baseline: Timeline | None) -> float | None:
 def _latency(timeline: Timeline) -> Latency:
     if timeline.requests:
         return ranked(timeline.requests.latency_s)
-    if not len(gaps_s := timeline.progress.step_times_s):
+    # The steps before a job's death were quick enough, and would flatter it.
+    if not timeline.progress.completed or not len(gaps_s := timeline.progress.step_times_s):
         return Latency(None, None, None)
     return Latency(*np.percentile(gaps_s / timeline.steps.strides, [50, 99, 100]).tolist())
 
 
-def _invalid_reason(timeline: Timeline, topology: Topology) -> str | None:
-    if timeline.ended is None or timeline.ended.ending == "interrupted":
-        return "the run was interrupted"
-    if timeline.ended.ending == "broken":
-        return f"the testbed failed: {timeline.ended.reason}"
-    if timeline.transport["fallback"]:
-        return str(timeline.transport["fallback"])
-    for fault in timeline.faults:
-        if fault.phases_s.keys() - {"skipped"} and not _is_verified(fault):
-            return f"{fault.plan.kind} on {fault.plan.target} was not verified: {fault.detail or 'no read-back'}"
-        if fault.plan.kind == "drain" and _is_verified(fault) and (cable := stayed(timeline, topology, fault)):
-            return f"the drain of {fault.plan.target} was not verified: the job's traffic stayed on {cable}"
-    if timeline.faults and not any(map(_is_verified, timeline.faults)):
-        return "the job ended before any fault was due; make it longer, or give the fault an earlier `at`"
-    return None
-
-
-def _is_verified(fault: FaultHistory) -> bool:
-    return {"effective", "reverted"} <= fault.phases_s.keys() and "ineffective" not in fault.phases_s
-
-
-def _summarise_fault(fault: FaultHistory, recovery: Recovery, exposed: bool, verdicts: Verdicts) -> FaultSummary:
+def _summarise_fault(
+    fault: FaultHistory, recovered: Recovery, exposed: bool | None, is_harmless: bool, verdicts: Verdicts
+) -> FaultSummary:
     return FaultSummary(
         kind=fault.plan.kind,
         target=fault.plan.target,
@@ -139,55 +152,11 @@ def _summarise_fault(fault: FaultHistory, recovery: Recovery, exposed: bool, ver
         started_s=fault.phases_s.get("started"),
         effective_s=fault.phases_s.get("effective"),
         reverted_s=fault.phases_s.get("reverted"),
-        verified=_is_verified(fault),
+        verified=fault.is_verified,
         exposed=exposed,
+        met_nothing=is_harmless,
         cycles=fault.cycles,
         detected_s=verdicts.detected_s(fault),
         named_s=verdicts.named_s(fault),
-        **asdict(recovery),
-    )
-
-
-def _recovery(timeline: Timeline, fault: FaultHistory, baseline: progress.Progress | None) -> Recovery:
-    started_s = fault.phases_s.get("started")
-    if started_s is None or baseline is None:
-        return Recovery()
-    recovery_s = progress.RecoveryRule.of(baseline).recovery_s(timeline.progress, started_s)
-    # A job that died did not get over its last fault, however well it ran at first.
-    is_last = all(other.phases_s.get("started", 0) <= started_s for other in timeline.faults)
-    if recovery_s is None or (is_last and not timeline.progress.completed):
-        return Recovery(recovery_status="censored")
-    reverted_s = fault.phases_s.get("reverted")
-    return Recovery(
-        recovery_s=recovery_s,
-        recovery_after_revert_s=None if reverted_s is None else max(0.0, started_s + recovery_s - reverted_s),
-        recovery_status="recovered" if recovery_s else "unaffected",
-    )
-
-
-def _recovery_at_least_s(
-    timeline: Timeline, faults: list[FaultSummary], baseline: progress.Progress | None
-) -> float | None:
-    """For a job that lived, its last windows may have been the first healthy ones."""
-    starts_s = [fault.started_s or 0.0 for fault in faults if fault.recovery_status == "censored"]
-    if not baseline or not starts_s:
-        return None
-    own = timeline.progress
-    end_s = (
-        own.end_s - progress.RecoveryRule.of(baseline).span_s if own.completed else progress.horizon_s(own, baseline)
-    )
-    return max(0.0, end_s - min(starts_s), *(fault.recovery_s or 0.0 for fault in faults))
-
-
-def _worst(recoveries: list[Recovery], completed: bool) -> Recovery:
-    known = [each for each in recoveries if each.recovery_status]
-    if not completed or any(each.recovery_status == "censored" for each in known):
-        return Recovery(recovery_status="censored")
-    if recoveries and not known:
-        return Recovery()
-    recovery_s = max((each.recovery_s or 0.0 for each in known), default=0.0)
-    return Recovery(
-        recovery_s=recovery_s,
-        recovery_after_revert_s=max((each.recovery_after_revert_s or 0.0 for each in known), default=0.0),
-        recovery_status="recovered" if recovery_s else "unaffected",
+        **asdict(recovered),
     )

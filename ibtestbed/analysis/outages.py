@@ -1,25 +1,41 @@
 """Sets the outages that a job met against its queue pairs' retry budget."""
 
 from collections.abc import Sequence
-from math import inf
 
 from ibtestbed.analysis.summary import RetryLine, TrialSummary
-from ibtestbed.analysis.timeline import Timeline
+from ibtestbed.analysis.timeline import FaultHistory, Timeline
 from ibtestbed.campaign.plan import PlannedFault
-from ibtestbed.fabric.topology import Topology
+from ibtestbed.fabric.topology import Cable, Topology
 
 
 def outage_s(timeline: Timeline, topology: Topology) -> float | None:
-    """The longest that a fault was to silence a cable of the job's own, which nothing can be routed around."""
+    """The longest that a fault silenced a cable of the job's own, which nothing can be routed around."""
     own = {topology.cable_at.get(topology.job_port(host)) for host in timeline.trial.job.nodes}
-    met = (each.plan for each in timeline.faults if "effective" in each.phases_s and not own.isdisjoint(each.cables))
-    return max((min(f.duration_s, f.flap_s[0] if f.flap_s else inf) for f in met if _silences(f)), default=None)
+    met = (
+        each for each in timeline.faults if each.is_under_job and "effective" in each.phases_s and _silences(each.plan)
+    )
+    return max(
+        (_silence_s(timeline, each, cable) for each in met for cable in each.cables if cable in own), default=None
+    )
+
+
+def _silence_s(timeline: Timeline, fault: FaultHistory, cable: Cable) -> float:
+    """Until the last reading at which the link was not yet Active again.
+
+    A fault is undone early once its job is dead. It counts as it would have been: its planned time, and the link's own.
+    """
+    plan, started_s = fault.plan, fault.phases_s["started"]
+    spells = [each for each in timeline.downs_s.get(cable, ()) if each[0] <= fault.undone_s and each[1] >= started_s]
+    if plan.flap_s:
+        return max([min(plan.duration_s, plan.flap_s[0]), *(last_s - first_s for first_s, last_s in spells)])
+    undo_began_s = min(fault.last_moment_s, timeline.exited_s)
+    return plan.duration_s + max([0.0, *(last_s - undo_began_s for _, last_s in spells)])
 
 
 def _silences(fault: PlannedFault) -> bool:
-    if fault.kind == "blackhole":
+    if fault.kind in ("blackhole", "packet_loss", "corruption"):
         return bool(fault.parameters["rate"] == 1)
-    return fault.kind in ("link_down", "link_flap", "switch_down", "partition", "pkey_revoke")
+    return fault.kind in ("link_down", "link_flap", "switch_down", "partition", "pkey_revoke", "hca_reset")
 
 
 def with_outages(trials: Sequence[TrialSummary]) -> list[TrialSummary]:
@@ -27,7 +43,7 @@ def with_outages(trials: Sequence[TrialSummary]) -> list[TrialSummary]:
     return [
         trial
         for trial in trials
-        if trial.valid and trial.outage_s and trial.transport.get("retry_budget_s") is not None
+        if trial.is_timed and trial.outage_s and trial.transport.get("retry_budget_s") is not None
         if "failover" not in trial.protection and trial.cause in (None, "retries_exceeded") and trial.outcome != "hung"
     ]
 

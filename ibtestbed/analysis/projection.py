@@ -3,46 +3,69 @@
 import math
 from collections.abc import Iterable, Sequence
 from statistics import median
+from typing import NamedTuple
 
 from scipy.special import lambertw
 
+from ibtestbed.analysis import statistics
 from ibtestbed.analysis.costs import HOUR_S, Figures, priced
 from ibtestbed.analysis.summary import Projected, Projection, TrialSummary
 from ibtestbed.campaign.plan import BASELINE
 
-_YEAR_S, _MONTH_S = 365.25 * 86400, 30 * 86400
+_DAY_S = 86400
+_YEAR_S, _MONTH_S = 365.25 * _DAY_S, 30 * _DAY_S
+_RATE_DOUBT = 2  # A range allows for failures that are so many times rarer, or more common, than the user's figure.
+
+
+class _Range(NamedTuple):
+    low: float
+    estimate: float
+    high: float
 
 
 def project(trials: Sequence[TrialSummary], figures: Figures) -> Projection | None:
     """Failures come at random, and each stops the whole job. Only what the run measured, or the user gave, is used."""
     if "cluster_nodes" not in figures:
         return None
-    valid = [trial for trial in trials if trial.valid]
-    nodes = figures["cluster_nodes"]
-    between_s = _YEAR_S / nodes / figures["failures_per_node_year"]
-    save_s = figures.get("checkpoint_time") or _median(trial.checkpoint_s for trial in valid)
-    restart_s = figures.get("restart_time", _median(map(_restart_s, valid)))
-    stall_s, slowing = _median(map(_failover_s, valid)), _failover_slowing(valid)
-    shares: dict[str, float] = {}
-    interval_s = best_interval_s(save_s, between_s) if save_s else None
-    if save_s and interval_s and restart_s is not None:
-        shares["checkpoint"] = checkpoint_loss(interval_s, save_s, restart_s, between_s)
-    if stall_s is not None:
-        shares["failover"] = 1 - math.exp(-stall_s / between_s) / (1 + (slowing or 0.0))
-    hours = {name: share * nodes * _MONTH_S / HOUR_S for name, share in shares.items()}
+    timed = [trial for trial in trials if trial.is_timed]
+    nodes, job_s = figures["cluster_nodes"], figures.get("job_hours", 24) * HOUR_S
+    usual_s = _YEAR_S / nodes / figures["failures_per_node_year"]
+    between_s = _Range(usual_s * _RATE_DOUBT, usual_s, usual_s / _RATE_DOUBT)  # In the order of the loss.
+    save_s = _given_or(figures.get("checkpoint_time"), (trial.checkpoint_s for trial in timed))
+    restart_s = _given_or(figures.get("restart_time"), map(_restart_s, timed))
+    stall_s, slowing = _given_or(None, map(_failover_s, timed)), _failover_slowing(timed)
+
+    # With no protection, a job is one interval that saves nothing.
+    relaunch_s = restart_s or _Range(0, 0, 0)
+    shares = {"none": [checkpoint_loss(job_s, 0, *each) for each in zip(relaunch_s, between_s, strict=True)]}
+    if save_s and save_s.low and restart_s:
+        shares["checkpoint"] = [
+            checkpoint_loss(best_interval_s(save, between), save, restart, between)
+            for save, restart, between in zip(save_s, restart_s, between_s, strict=True)
+        ]
+    if stall_s:
+        shares["failover"] = [
+            1 - math.exp(-stall / between) / (1 + slower)
+            for stall, slower, between in zip(stall_s, slowing or _Range(0, 0, 0), between_s, strict=True)
+        ]
+    rows = []
+    for name, (low, share, high) in shares.items():
+        hours = share * nodes * _MONTH_S / HOUR_S
+        rows.append(
+            Projected(protection=name, share=share, low=low, high=high, node_hours=hours, **priced(hours, figures))
+        )
     return Projection(
         cluster_nodes=nodes,
-        between_failures_s=between_s,
-        checkpoint_s=save_s,
-        best_interval_s=interval_s,
-        restart_s=restart_s,
-        failover_s=stall_s,
-        failover_slowing=slowing,
-        given=[key for key in ("checkpoint_time", "restart_time") if key in figures],
-        lost_in_30_days=[
-            Projected(protection=name, share=share, node_hours=hours[name], **priced(hours[name], figures))
-            for name, share in shares.items()
-        ],
+        between_failures_s=usual_s,
+        job_length_s=job_s,
+        checkpoint_s=save_s.estimate if save_s else None,
+        best_interval_s=best_interval_s(save_s.estimate, usual_s) if save_s and save_s.low else None,
+        restart_s=restart_s.estimate if restart_s else None,
+        failover_s=stall_s.estimate if stall_s else None,
+        failover_slowing=slowing.estimate if slowing else None,
+        failover_slowing_at_most=slowing.high if slowing else None,
+        given=[key for key in ("checkpoint_time", "restart_time", "job_hours") if key in figures],
+        lost_in_30_days=rows,
     )
 
 
@@ -70,16 +93,23 @@ def _failover_s(trial: TrialSummary) -> float | None:
     return trial.stall_s if trial.failovers and trial.outcome == "completed" and not trial.no_path_s else None
 
 
-def _failover_slowing(trials: Sequence[TrialSummary]) -> float | None:
-    """Of a job with no fault, beside the same with no protection."""
+def _failover_slowing(trials: Sequence[TrialSummary]) -> _Range | None:
+    """Of a job with no fault, beside the same with no protection. The estimate is 0 unless a slowing is shown."""
     times: dict[str, dict[str, float]] = {}
     for trial in trials:
-        if trial.scenario == BASELINE and trial.finished:
+        if trial.scenario == BASELINE and trial.finished and trial.duration_s:
             alike = repr([trial.workload, trial.workload_seed, trial.relayed])
             times.setdefault(alike, {})[trial.protection] = trial.duration_s
-    ratio = _median(own["failover"] / own["none"] for own in times.values() if own.get("none") and "failover" in own)
-    return ratio and max(0.0, ratio - 1)
+    if not (paired := [own for own in times.values() if "none" in own and "failover" in own]):
+        return None
+    test = statistics.paired([math.log(own["failover"] / own["none"]) for own in paired], 0.001)
+    if test.low is None or test.high is None:
+        # Too few for an interval: it may be as great as any difference between healthy jobs that the run saw.
+        return _Range(0.0, 0.0, max(max(own.values()) / min(own.values()) for own in paired) - 1)
+    estimate = test.mean if test.low > 0 else 0.0
+    return _Range(*(max(0.0, math.expm1(each)) for each in (test.low, estimate, test.high)))
 
 
-def _median(values: Iterable[float | None]) -> float | None:
-    return median(known) if (known := [each for each in values if each is not None]) else None
+def _given_or(given: float | None, measured: Iterable[float | None]) -> _Range | None:
+    values = [given] if given is not None else [each for each in measured if each is not None]
+    return _Range(min(values), median(values), max(values)) if values else None

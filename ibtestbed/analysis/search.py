@@ -70,14 +70,16 @@ class Ladder:
 
 
 def probes(search: Search, plan: Plan, trials: Sequence[TrialSummary]) -> list[Probe]:
-    """Its valid trials, in order. ``trials`` holds their baselines too."""
+    """Its valid trials that could be judged, in order. ``trials`` holds their baselines too."""
     by_id = {trial.id: trial for trial in trials if trial.valid}
     found = []
     for planned in plan.trials:
         if planned.search == search.title and planned.rung is not None and (trial := by_id.get(planned.id)):
             baseline = by_id.get(trial.baseline_id)
-            held = all(check(each, trial, baseline).passed for each in plan.expectations[search.scenario])
-            found.append(Probe(trial.id, planned.rung, search.values[planned.rung], search.typed[planned.rung], held))
+            checks = [check(each, trial, baseline) for each in plan.expectations[search.scenario]]
+            if all(each.judged for each in checks):
+                rung, held = planned.rung, all(each.passed for each in checks)
+                found.append(Probe(trial.id, rung, search.values[rung], search.typed[rung], held))
     return found
 
 

@@ -1,5 +1,6 @@
 """The steps of a job that trains, or that runs collectives."""
 
+from bisect import bisect
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -11,7 +12,7 @@ import numpy as np
 from ibtestbed.analysis.progress import Floats
 from ibtestbed.analysis.summary import CollectiveSummary, RankTimes
 from ibtestbed.campaign.plan import Job
-from ibtestbed.store.records import CollectiveTime, Evaluated, StepFinished
+from ibtestbed.store.records import CollectiveTime, Evaluated, Restarted, StepFinished
 
 
 @dataclass(frozen=True)
@@ -40,17 +41,21 @@ class Steps:
         speaker = min((report.rank for report in reports), default=0)
         by_step: defaultdict[int, dict[int, StepFinished]] = defaultdict(dict)
         last: dict[int, int] = {}
+        setbacks: list[StepFinished] = []
         redone = dict.fromkeys([speaker] if job.is_own else range(len(job.nodes)), 0)
         for report in (report for report in reports if report.rank in redone):
             by_step[report.step].setdefault(report.rank, report)  # A step that is done again is not progress.
-            redone[report.rank] += max(0, last.get(report.rank, 0) - report.step + 1)
+            if report.step <= last.get(report.rank, 0):
+                redone[report.rank] += last[report.rank] - report.step + 1
+                setbacks.append(report)
             last[report.rank] = report.step
         self.redone = min(redone.values())
         self._steps = [list(ranks.values()) for _, ranks in sorted(by_step.items()) if len(ranks) == len(redone)]
         judge = min((each.rank for each in evaluations), default=0)
         self._evaluations: list[Evaluated] = []
         for each in evaluations:
-            if each.rank == judge and each.step >= (self._evaluations or [each])[-1].step:
+            is_thrown_away = any(each.t < again.t and again.step <= each.step for again in setbacks)
+            if each.rank == judge and not is_thrown_away and each.step >= (self._evaluations or [each])[-1].step:
                 self._evaluations.append(each)
         self.numbers = np.array([ranks[0].step for ranks in self._steps], dtype=float)
         self.finished: Floats = np.maximum.accumulate(
@@ -104,3 +109,31 @@ class Steps:
         """Of the collectives' results, on every rank."""
         right = [not call.wrong for ranks in self._steps for report in ranks for call in report.collectives or ()]
         return fmean(right) if right else None
+
+
+def renumbered(
+    reports: list[StepFinished], evaluations: list[Evaluated], restarts: Sequence[Restarted], baseline: Steps
+) -> tuple[list[StepFinished], list[Evaluated]]:
+    """Of a user's program that restarted and then completed.
+
+    One that counts its steps from each epoch's start may not show which epoch it went back to. It did the same work as
+    its baseline, so its last start is counted back from the end. No earlier start began further on than a later one.
+    """
+    speaker = min((report.rank for report in reports), default=0)
+    reports = [report for report in reports if report.rank == speaker]
+    if not len(baseline.numbers) or not reports or (surplus := reports[-1].step - int(baseline.numbers[-1])) <= 0:
+        return reports, evaluations
+    restarted = sorted(each.t for each in restarts if each.rank == speaker)
+    first_steps = {bisect(restarted, report.t): report.step for report in reversed(reports)}
+    last_start = max(first_steps)
+    if not last_start or (resumed_at := first_steps[last_start] - surplus) < baseline.numbers[0]:
+        return reports, evaluations
+    shifts = {start: max(0, step - resumed_at) for start, step in first_steps.items() if start}
+
+    def step_of(event: StepFinished | Evaluated) -> dict[str, int]:
+        return {"step": event.step - shifts.get(bisect(restarted, event.t), 0)}
+
+    return (
+        [each.model_copy(update=step_of(each)) for each in reports],
+        [each.model_copy(update=step_of(each)) for each in evaluations],
+    )

@@ -9,7 +9,7 @@ from ibtestbed.campaign.expect import Cause, Integrity, Outcome, RecoveryStatus
 from ibtestbed.campaign.plan import title
 
 FORMAT = 1
-ANALYSIS_VERSION = 1  # Raised when a definition changes.
+ANALYSIS_VERSION = 2  # Raised when a definition changes.
 
 SearchStatus = Literal["found", "holds_throughout", "broken_throughout", "not_monotonic", "unknown"]
 # `lost`: the fault left no value to compare, in most repeats.
@@ -63,6 +63,7 @@ class Recovery:
     recovery_s: float | None = None
     recovery_after_revert_s: float | None = None
     recovery_status: RecoveryStatus | None = None
+    recovery_at_least_s: float | None = None  # Where it is censored.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,7 +79,8 @@ class FaultSummary(Recovery):
     effective_s: float | None
     reverted_s: float | None
     verified: bool
-    exposed: bool
+    exposed: bool | None
+    met_nothing: bool = False
     cycles: int
     detected_s: dict[str, float] = field(default_factory=dict)  # By detector, from the start.
     named_s: float | None = None
@@ -112,7 +114,7 @@ class TrialSummary(Recovery):
     cpu_pressure: float | None
     valid: bool
     invalid_reason: str | None
-    exposed: bool
+    exposed: bool | None
     outcome: Outcome
     cause: Cause | None
     cause_rank: int | None
@@ -143,9 +145,15 @@ class TrialSummary(Recovery):
     faults: list[FaultSummary]
     detections: list[Detection] = field(default_factory=list)
     false_alarms: dict[str, int] = field(default_factory=dict)  # By detector.
-    recovery_at_least_s: float | None = None  # Where it is censored.
     outage_s: float | None = None
     search: str | None = None
+    counters_gap: str | None = None
+    met_nothing: bool = False
+    disturbed: bool = False
+    disturbed_reason: str | None = None
+    foreign_cores: float | None = None
+    launched: float | None = None  # In seconds since 1970.
+    start_up_s: float = 0.0
 
     @property
     def title(self) -> str:
@@ -161,11 +169,16 @@ class TrialSummary(Recovery):
     def finished(self) -> bool:
         return self.outcome in ("completed", "restarted")
 
+    @property
+    def is_timed(self) -> bool:
+        """Whether a claim may rest on its timings."""
+        return self.valid and not self.disturbed
+
 
 @dataclass(frozen=True, kw_only=True)
 class Priced:
     protection: str
-    node_hours: float
+    node_hours: float | None
     energy_kwh: float | None
     money: float | None
 
@@ -178,11 +191,14 @@ class ProtectionCost(Priced):
     time_to_accuracy_s: float | None
     lost_steps: float
     time_lost_s: float | None
+    time_to_finish_s: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class Projected(Priced):
     share: float
+    low: float  # The range of the share.
+    high: float
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -193,20 +209,23 @@ class Projection:
     best_interval_s: float | None
     restart_s: float | None
     failover_s: float | None
-    failover_slowing: float | None
+    failover_slowing: float | None  # 0 unless it is shown.
+    failover_slowing_at_most: float | None
+    job_length_s: float
     given: list[str]  # The campaign's keys that stand in place of what was measured.
     lost_in_30_days: list[Projected]
 
 
 @dataclass(frozen=True)
 class Check:
-    """One expectation, in one valid trial."""
+    """One expectation, in one trial. One that could not be judged has not passed."""
 
     scenario: str
     trial: str
     measure: str
     passed: bool
     text: str
+    judged: bool = True
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -229,7 +248,9 @@ class Effect(Interval):
     scale: Literal["difference", "ratio"]
     baseline: float | None
     missing: int = 0  # Valid repeats with no value, which are not among `repeats`.
+    disturbed: int = 0  # Nor are these.
     censored: int = 0
+    died: int = 0
     median: float | None = None  # Kaplan and Meier's, for recovery.
     p: float | None = None
     p_adjusted: float | None = None
@@ -296,6 +317,8 @@ class Summary:
     savings: list[Saving] = field(default_factory=list)
     searches: list[BreakingPoint] = field(default_factory=list)
     retry_lines: list[RetryLine] = field(default_factory=list)
+    gaps: list[str] = field(default_factory=list)  # What the record lacks, in sentences.
+    resumed: list[float] = field(default_factory=list)  # When, in seconds since 1970.
 
     @cached_property
     def by_id(self) -> dict[str, TrialSummary]:
@@ -319,7 +342,7 @@ class Summary:
         """By trial."""
         found: dict[str, list[Check]] = {trial.id: [] for trial in self.trials}
         for check in self.expectations:
-            found[check.trial].append(check)
+            found.setdefault(check.trial, []).append(check)
         return found
 
     @cached_property

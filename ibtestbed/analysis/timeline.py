@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise, starmap
+from math import inf
 from typing import Any, TypeVar
 
 import numpy as np
@@ -13,14 +14,14 @@ from ibtestbed.analysis.detection import fabric_cases
 from ibtestbed.analysis.failovers import Failovers
 from ibtestbed.analysis.progress import Floats, Progress
 from ibtestbed.analysis.requests import Requests
-from ibtestbed.analysis.steps import Steps
+from ibtestbed.analysis.steps import Steps, renumbered
 from ibtestbed.analysis.transport import TELLING, describe_transport
 from ibtestbed.campaign.expect import Outcome
 from ibtestbed.campaign.plan import PlannedFault, Trial
 from ibtestbed.diagnosis.cases import Case
 from ibtestbed.diagnosis.job import slowdowns
 from ibtestbed.fabric.counters import data_gain
-from ibtestbed.fabric.topology import Cable, Topology
+from ibtestbed.fabric.topology import Cable, Port, Topology
 from ibtestbed.store import records
 from ibtestbed.store.runfolder import TrialRecord
 
@@ -28,7 +29,7 @@ _Event = TypeVar("_Event")
 _LEAST_SPAN_S = 0.4
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class FaultHistory:
     plan: PlannedFault
     cables: tuple[Cable, ...]
@@ -38,6 +39,23 @@ class FaultHistory:
     emulated: bool | None
     detail: str
     cycles: int
+    is_too_late: bool  # Every rank had exited before it started.
+
+    @property
+    def is_read_back(self) -> bool:
+        return {"effective", "reverted"} <= self.phases_s.keys() and "ineffective" not in self.phases_s
+
+    @property
+    def is_verified(self) -> bool:
+        return self.is_read_back and not self.is_too_late
+
+    @property
+    def is_under_job(self) -> bool:
+        return "started" in self.phases_s and not self.is_too_late
+
+    @property
+    def undone_s(self) -> float:
+        return self.phases_s.get("reverted", self.last_moment_s)
 
     @property
     def last_moment_s(self) -> float:
@@ -89,6 +107,13 @@ class Timeline:
     restarts: int
     checkpoints_s: list[float]
     failovers: Failovers
+    launched: float  # On the run's clock.
+    exited_s: float  # When its last rank did; infinite if one never did.
+    sweeps: list[records.Swept]
+    downs_s: dict[Cable, list[tuple[float, float]]]  # The first and the last reading of each spell that was not Active.
+    loads: list[records.LoadMeasured]
+    events_damage: str
+    counters_damage: str
 
     @cached_property
     def peak_rate(self) -> float:
@@ -100,7 +125,7 @@ class Timeline:
         return next((routing for read_s, routing in reversed(self.routings) if read_s <= at_s), None)
 
 
-def build_timeline(record: TrialRecord, topology: Topology) -> Timeline:
+def build_timeline(record: TrialRecord, topology: Topology, baseline: Timeline | None = None) -> Timeline:
     by_kind: defaultdict[type, list[Any]] = defaultdict(list)
     for event in record.events:
         by_kind[type(event)].append(event)
@@ -110,7 +135,12 @@ def build_timeline(record: TrialRecord, topology: Topology) -> Timeline:
 
     job = record.trial.job
     launched = next(iter(every(records.JobLaunched)), record.events[0]).t
-    steps = Steps(job, every(records.StepFinished), every(records.Evaluated))
+    exits = [each for each in every(records.RankExited) if each.rank in job.vital_ranks]
+    has_ended_well = [each.code for each in exits] == [0] * len(job.vital_ranks)
+    reports, evaluations = every(records.StepFinished), every(records.Evaluated)
+    if job.is_own and every(records.Restarted) and has_ended_well and baseline and baseline.progress.completed:
+        reports, evaluations = renumbered(reports, evaluations, every(records.Restarted), baseline.steps)
+    steps = Steps(job, reports, evaluations)
     capacity = next((each.capacity_per_s for each in every(records.Calibrated)), None)
     requests = Requests(job, every(records.RequestEnded), launched, capacity) if job.serves else None
     work = requests or steps
@@ -119,13 +149,12 @@ def build_timeline(record: TrialRecord, topology: Topology) -> Timeline:
     origin = float(finished[0])
 
     ended = next(iter(every(records.TrialEnded)), None)
-    exits = [each for each in every(records.RankExited) if each.rank in job.vital_ranks]
     restarts = max(Counter(each.rank for each in every(records.Restarted)).values(), default=0)
     # A service that restarted never speaks of the requests that fell due meanwhile.
     is_all_done = job.is_own or (
         requests.ended == job.steps or restarts > 0 if requests else len(finished) == job.steps
     )
-    completed = is_all_done and [each.code for each in exits] == [0] * len(job.vital_ranks)
+    completed = is_all_done and has_ended_well
     if not completed:
         end = min((each.t for each in exits if each.code != 0), default=max(event.t for event in record.events))
     else:
@@ -133,6 +162,7 @@ def build_timeline(record: TrialRecord, topology: Topology) -> Timeline:
     progress = Progress(finished[1:] - origin, work.samples, completed, float(max(end, finished[-1])) - origin)
     plans = {event.fault: event for event in every(records.FaultPlanned)}
     changes = every(records.FaultChanged)
+    exited = max(each.t for each in exits) if len(exits) == len(job.vital_ranks) else inf
     has_hung = ended and ended.ending == "hung"
     failure = find_failure(every(records.Symptom), every(records.RankExited)) if restarts or not completed else None
     return Timeline(
@@ -149,7 +179,7 @@ def build_timeline(record: TrialRecord, topology: Topology) -> Timeline:
         stacks={each.rank: each.text for each in sorted(every(records.RankStack), key=lambda each: each.rank)},
         weights=[each for _, each in sorted({each.rank: each for each in every(records.Weights)}.items())],
         faults=[
-            _history(fault, plans.get(number), [change for change in changes if change.fault == number], origin)
+            _history(fault, plans.get(number), [each for each in changes if each.fault == number], origin, exited)
             for number, fault in enumerate(record.trial.faults)
         ],
         traffic=_traffic(record.samples, topology, origin),
@@ -158,6 +188,13 @@ def build_timeline(record: TrialRecord, topology: Topology) -> Timeline:
         restarts=restarts,
         checkpoints_s=[each.checkpoint_s for each in every(records.Checkpointed)],
         failovers=Failovers(every(records.PathChanged), origin, progress.end_s),
+        launched=launched,
+        exited_s=exited - origin,
+        sweeps=every(records.Swept),
+        downs_s=_downs_s(record.samples, topology, origin),
+        loads=every(records.LoadMeasured),
+        events_damage=record.events_damage,
+        counters_damage=record.counters_damage,
     )
 
 
@@ -166,6 +203,7 @@ def _history(
     planned: records.FaultPlanned | None,
     changes: list[records.FaultChanged],
     origin: float,
+    exited: float,
 ) -> FaultHistory:
     started = next((change for change in changes if change.phase == "started"), None)
     return FaultHistory(
@@ -177,7 +215,23 @@ def _history(
         emulated=started.emulated if started else None,
         detail="; ".join(change.detail for change in changes if change.detail),
         cycles=sum(change.phase in ("started", "down") for change in changes),
+        is_too_late=started is not None and started.t >= exited,
     )
+
+
+def _downs_s(
+    samples: list[records.PortSample], topology: Topology, origin: float
+) -> dict[Cable, list[tuple[float, float]]]:
+    spells: defaultdict[Port, list[tuple[float, float]]] = defaultdict(list)
+    down: set[Port] = set()
+    for sample in samples:
+        if sample.state == "Active":
+            down.discard(sample.port)
+        else:
+            first_s = spells[sample.port].pop()[0] if sample.port in down else sample.t - origin
+            spells[sample.port].append((first_s, sample.t - origin))
+            down.add(sample.port)
+    return {cable: own for port, own in spells.items() if (cable := topology.cable_at.get(port)) and cable.a == port}
 
 
 def _traffic(samples: list[records.PortSample], topology: Topology, origin: float) -> dict[Cable, Traffic]:

@@ -30,7 +30,11 @@ NAMES = {
 
 
 class Verdicts:
-    def __init__(self, cases: Sequence[Case], faults: Sequence[FaultHistory], origin: float) -> None:
+    def __init__(
+        self, cases: Sequence[Case], faults: Sequence[FaultHistory], met: Sequence[FaultHistory], origin: float
+    ) -> None:
+        """``met`` are those of the faults that may have touched the job. A slow job is no sign of any other."""
+        self._met = met
         self._cases = cases
         self._faults = [fault for fault in faults if "started" in fault.phases_s]
         self._origin = origin
@@ -84,8 +88,10 @@ class Verdicts:
 
     def _alarms(self, case: Case, fault: FaultHistory) -> Iterable[tuple[float, Finding]]:
         """One that was raised before the fault counts only if an earlier fault of the trial can have raised it."""
+        if case.finding.kind == "job_slow" and fault not in self._met:
+            return
         began = self._origin + fault.phases_s["started"]
-        ended = self._origin + fault.phases_s.get("reverted", fault.last_moment_s) + _LATE_S
+        ended = self._origin + fault.undone_s + _LATE_S
         first = self._origin + min(other.phases_s["started"] for other in self._faults)
         for at, finding in _lives(case):
             if first <= at <= ended and case.last >= began and _is_at(finding, fault):

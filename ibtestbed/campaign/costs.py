@@ -17,11 +17,12 @@ class Cost(Section):
     failures_per_node_year: Annotated[float, Field(ge=1e-9, le=1e5)] | None = None
     checkpoint_time: Annotated[Seconds, Field(gt=0)] | None = None
     restart_time: Seconds | None = None
+    job_hours: Annotated[float, Field(ge=0.001, le=1e5)] | None = None
 
     @model_validator(mode="after")
     def _projects_or_not(self) -> Self:
         needed = ("cluster_nodes", "failures_per_node_year")
-        given = sorted(self.model_fields_set & {*needed, "checkpoint_time", "restart_time"})
+        given = sorted(self.model_fields_set & {*needed, "checkpoint_time", "restart_time", "job_hours"})
         if given and (missing := [key for key in needed if key not in given]):
             raise MistakeError(f"{given[0]!r} is for the projection, which also needs {missing[0]!r}", given[0])
         return self

@@ -16,6 +16,19 @@ Integrity = Literal["identical", "within_tolerance", "diverged", "unknown"]
 RecoveryStatus = Literal["unaffected", "recovered", "censored"]
 # Of several that a job's ranks saw, the first in this list is taken to have led to the others.
 Cause = Literal["killed", "retries_exceeded", "collective_timeout", "nan", "error", "peer_lost"]
+# The measures that a busy machine spoils.
+TIMINGS = {
+    "latency_s.p50",
+    "latency_s.p99",
+    "latency_s.max",
+    "throughput_per_s",
+    "availability",
+    "stall_s",
+    "recovery_s",
+    "recovery_after_revert_s",
+    "recovery_status",
+    "time_to_accuracy_s",
+}
 
 
 @dataclass(frozen=True)

@@ -36,11 +36,11 @@ def show(folder: RunFolder, junit: Path | None = None) -> Summary:
     for row in table.rows(summary):
         grid.add_row(row.scenario, row.outcome, row.integrity, *(row.cells[column].value for column in _COLUMNS))
     out.print(grid, soft_wrap=False)
-    for warning in findings.warnings(summary, summary.trials):
+    for warning in [*findings.warnings(summary, summary.trials), *findings.run_warnings(summary)]:
         warn(warning)
     _show_conclusions(summary)
-    if checks := summary.expectations:
-        out.print(f"{sum(check.passed for check in checks)} of {len(checks)} expectations held.")
+    if summary.expectations:
+        out.print(gate.tally(summary))
     out.print(f"Report: {(folder.path / REPORT).absolute()}")
     return summary
 
@@ -58,7 +58,7 @@ def _show_conclusions(summary: Summary) -> None:
         out.print("No effect is shown.")
     for search in summary.searches:
         out.print(f"{search.title}: {advice.describe_search(search)}")
-    for piece in advice.on_retries(summary):
+    for piece in [*advice.on_outages(summary), *advice.on_protections(summary)]:
         out.print(piece.text)
 
 
@@ -75,6 +75,8 @@ def show_comparison(comparison: Comparison) -> None:
             change = row.verdict.upper() if row.is_flagged else {"too_few": "too few"}.get(row.verdict, "")
             grid.add_row("" if number else title, row.measure, *sides, "{}, {}".format(*row.repeats), change)
     out.print(grid, soft_wrap=False)
+    for gap in comparison.gaps:
+        warn(gap)
     flagged = [row for row in comparison.rows if row.is_flagged]
     for row in flagged:
         out.print(f"{row.verdict.capitalize()}: {row.measure} of {row.title}")

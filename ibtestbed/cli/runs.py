@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from ibtestbed.cli.output import out, warn
-from ibtestbed.errors import InputError
+from ibtestbed.errors import InputError, LabError
 
 JunitOption = Annotated[Path | None, typer.Option(help="Also write the expectations' results here, as JUnit XML.")]
 
@@ -39,6 +39,8 @@ def compare(
         out.print(json.dumps(asdict(found), indent=2))
     else:
         results.show_comparison(found)
+    if check and found.gaps:
+        raise LabError(f"The check cannot pass over what was not measured. {found.gaps[0]}")
     if check and not found.rows:
         raise InputError("The runs have no scenario in common, so there is nothing to check.")
     raise typer.Exit(int(check and any(row.verdict == "worse" for row in found.rows)))

@@ -1,17 +1,21 @@
 """Runs a plan's trials on a lab, one after another."""
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, nullcontext
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
 from typing import Protocol
 
 from ibtestbed import paths
-from ibtestbed.campaign.plan import Plan, Trial
+from ibtestbed.analysis.disturbance import disturbance, is_crowded
+from ibtestbed.analysis.timeline import build_timeline
+from ibtestbed.campaign.plan import Job, Plan, Trial
 from ibtestbed.engine import arming, deployment, failover
 from ibtestbed.engine.adapters import Adapters
 from ibtestbed.engine.ansible import Ansible
 from ibtestbed.engine.live_copy import finding_lines, streaming
+from ibtestbed.engine.load import LoadMeter, most_reruns
 from ibtestbed.engine.nodes import Fleet
 from ibtestbed.engine.ranks import Habit
 from ibtestbed.engine.reader import Reader
@@ -21,16 +25,27 @@ from ibtestbed.fabric.routes import directed_routes
 from ibtestbed.fabric.topology import Cable, Topology
 from ibtestbed.labs.lab import Lab
 from ibtestbed.labs.shell import Shell
+from ibtestbed.report.gate import tell_of_dead_baseline
 from ibtestbed.slot import Slot, wait_until
 from ibtestbed.store.influx_points import PortPoints, to_line
 from ibtestbed.store.influx_server import Server
 from ibtestbed.store.influx_writer import InfluxWriter
 from ibtestbed.store.records import Event, PortSample, RunInfo
-from ibtestbed.store.runfolder import RunFolder
+from ibtestbed.store.runfolder import RunFolder, TrialRecord
 
 _SWEEP_LIMIT_S = 35.0  # OpenSM may wait for its periodic sweep before it raises a port.
 _BOOT_LIMIT_S = 900.0
+_QUIET_LIMIT_S = 10.0
 _MOST_BROKEN = 3
+
+
+@dataclass(frozen=True)
+class _Attempt:
+    """How one attempt at a trial went. Each is empty if there was none."""
+
+    problem: str = ""  # What broke in the testbed.
+    disturbance: str = ""
+    death: str = ""  # Of a baseline.
 
 
 class Watcher(Protocol):
@@ -94,6 +109,10 @@ class Run:
         self._adapters = Adapters(lab, folder.logs / "verbs.log")
         self._healthy: set[Cable] | None = None
         self._master: int | None = None
+        self._most_reruns = most_reruns()
+        self._meter = None if lab.is_shared else LoadMeter()  # A cluster's nodes have cores of their own.
+        self._is_busy = False
+        self._proven: set[Job] = set()  # Each has completed a baseline.
 
     def execute(
         self, trials: Sequence[Trial], later: Iterable[Trial], playbooks: arming.Playbooks, influx: Server | None
@@ -119,18 +138,34 @@ class Run:
             for number, trial in enumerate(chain(trials, later)):
                 self._watcher.begin("preparing", trial)
                 self._trials[trial.id] = trial
-                if booting := sorted(set(self._hosts) - set(fleet.nodes)):
-                    self._await_boot(booting)
-                if broken or booting or not fleet.is_whole():
-                    fleet = new_fleet()
-                if number >= len(trials):
-                    arming.arm(self._ansible, self._lab, [trial], playbooks)
-                reader = self._prepare(trial, fleet)
-                with self._failover.running(trial.job, fleet), self._adapters.running(trial.job, fleet):
-                    problem = self._run_trial(trial, fleet, reader, writer)
-                broken = broken + 1 if problem else 0
-                if broken == _MOST_BROKEN:
-                    raise LabError(f"The testbed failed in {broken} trials in a row: {problem}.")
+                for rerun in range(self._most_reruns + 1):
+                    if booting := sorted(set(self._hosts) - set(fleet.nodes)):
+                        self._await_boot(booting)
+                    if broken or booting or not fleet.is_whole():
+                        fleet = new_fleet()
+                    if number >= len(trials) or booting:
+                        arming.arm(self._ansible, self._lab, [trial], playbooks)
+                    reader = self._prepare(trial, fleet)
+                    with self._failover.running(trial.job, fleet), self._adapters.running(trial.job, fleet):
+                        attempt = self._run_trial(trial, fleet, reader, writer)
+                    broken = broken + 1 if attempt.problem else 0
+                    if broken == _MOST_BROKEN:
+                        raise LabError(f"The testbed failed in {broken} trials in a row: {attempt.problem}.")
+                    if not attempt.disturbance or rerun == self._most_reruns:
+                        break
+                    self._watcher.warn(f"Trial {trial.id} was disturbed, and is run again: {attempt.disturbance}.")
+                    self._await_quiet(trial)
+                self._is_busy = bool(attempt.disturbance)
+                if attempt.death and trial.job not in self._proven:
+                    raise LabError(attempt.death)
+                if trial.is_baseline and not attempt.problem:
+                    self._proven.add(trial.job)
+
+    def _await_quiet(self, trial: Trial) -> None:
+        """Briefly, and not on a machine that stayed busy through the last trial's reruns."""
+        if (meter := self._meter) and not self._is_busy:
+            self._watcher.begin("waiting for a quiet machine")
+            wait_until(lambda: not is_crowded(meter.sample(), len(trial.job.nodes)), _QUIET_LIMIT_S, 0)
 
     def _await_boot(self, hosts: list[str]) -> None:
         self._watcher.begin(f"waiting for {', '.join(hosts)} to boot")
@@ -151,19 +186,26 @@ class Run:
         whole = Reader(node.host, node.run, topology)
         if self._healthy is None:
             self._healthy = whole.active_cables()
-            self._master = (
-                whole.master() if any(f.kind == "sm_down" for t in self._plan.trials for f in t.faults) else None
-            )
+            self._master = whole.master()
             if down := whole.visible_cables() - self._healthy:
                 self._watcher.warn(f"These cables were down before the run began: {_list(down)}.")
         healthy = self._healthy & whole.visible_cables()
         if not wait_until(lambda: healthy <= whole.active_cables(), _SWEEP_LIMIT_S + self._lab.link_up_s, 0.2):
             down = healthy - whole.active_cables()
             raise LabError(f"These cables did not become Active again: {_list(down)}. Is a subnet manager running?")
-        if self._master and not wait_until(lambda: whole.master() == self._master, _SWEEP_LIMIT_S, 0.2):
-            self._watcher.warn(f"The subnet manager at {self._master:#018x} is no longer the master.")
-            self._master = whole.master()
+        if self._master:
+            self._await_master(whole)
         return Reader(node.host, node.run, topology, cuts_of(trial))
+
+    def _await_master(self, reader: Reader) -> None:
+        """After a campaign's own `sm_down`, the first master may yet come back."""
+        is_awaited = any(fault.kind == "sm_down" for trial in self._plan.trials for fault in trial.faults)
+        wait_until(lambda: reader.master() == self._master if is_awaited else reader.master(), _SWEEP_LIMIT_S, 0.2)
+        if not (master := reader.master()):
+            raise LabError("No subnet manager answers, though one did when the run began. Start it, and --resume.")
+        if master != self._master:
+            self._watcher.warn(f"The subnet manager at {self._master:#018x} is no longer the master.")
+            self._master = master
 
     def _habit(self, trial: Trial) -> Habit | None:
         if trial.is_baseline or not trial.job.is_own:
@@ -171,8 +213,7 @@ class Run:
         record = self._folder.trial(self._trials[trial.baseline_id])
         return Habit.of(record.events) if record else None
 
-    def _run_trial(self, trial: Trial, fleet: Fleet, reader: Reader | None, influx: InfluxWriter | None) -> str:
-        """What broke, if anything did."""
+    def _run_trial(self, trial: Trial, fleet: Fleet, reader: Reader | None, influx: InfluxWriter | None) -> _Attempt:
         with closing(self._folder.start_trial(trial)) as writer:
 
             def record(item: Event | PortSample) -> None:
@@ -189,19 +230,29 @@ class Run:
                 trial, self._lab, fleet, self._failover, self._adapters, reader, self._habit(trial), record, writer.log
             )
             try:
-                ended = run.run()
+                with self._meter.running(record) if self._meter else nullcontext():
+                    ended = run.run()
             finally:
                 if run.may_have_left_faults:
                     self._watcher.begin("undoing faults")
                     fleet.close()
                     deployment.recover(self._ansible, live_too=False)
-        if influx and (recorded := self._folder.trial(trial)):
+        recorded = self._folder.trial(trial)
+        if influx and recorded and not ended.reason:
             influx.add(*finding_lines(self._info, recorded))
         if trial.is_baseline and run.ranks.refusal:
             raise InputError(f"The workload of {trial.id} cannot run: {run.ranks.refusal}.")
         if ended.reason:
             self._watcher.warn(f"Trial {trial.id} is invalid: {ended.reason}.")
-        return ended.reason
+        return self._review(recorded) if recorded and not ended.reason else _Attempt(ended.reason)
+
+    def _review(self, record: TrialRecord) -> _Attempt:
+        """By the analysis's own rules, so that the report agrees."""
+        timeline = build_timeline(replace(record, samples=[]), self._plan.topology)
+        death = ""
+        if record.trial.is_baseline and not timeline.progress.completed:
+            death = tell_of_dead_baseline(record.trial.id, record.attempt, timeline.outcome, timeline.failure)
+        return _Attempt(disturbance=disturbance(timeline) or "", death=death)
 
 
 def _succeeds(shell: Shell, argv: Sequence[str]) -> bool:

@@ -2,12 +2,17 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from math import ceil
 
-from ibtestbed.analysis.outages import with_outages
 from ibtestbed.analysis.statistics import LEAST_REPEATS
 from ibtestbed.analysis.summary import BreakingPoint, Summary, TrialSummary
+from ibtestbed.campaign.plan import Plan
 from ibtestbed.fabric import retries
-from ibtestbed.units import show_seconds
+from ibtestbed.units import show_figure, show_seconds
+
+# Advice allows for an outage that is a little longer than the one that was seen.
+_OUTAGE_MARGIN, _LINK_UP_S = 1.05, 0.25
+_LONGEST_BACK_OFF_S, _TCP_GIVES_UP_S = 120.0, 900.0  # Linux's defaults.
 
 
 @dataclass(frozen=True)
@@ -16,51 +21,109 @@ class Advice:
     titles: list[str]  # Of the scenarios and points that it rests on.
 
 
-def advise(summary: Summary) -> list[Advice]:
+def advise(summary: Summary, plan: Plan) -> list[Advice]:
     faulted = [trial for trial in summary.trials if trial.valid and trial.faults and not trial.search]
-    return [*on_retries(summary), *_on_deaths(faulted), *_on_silence(summary, faulted), *_on_savings(summary)]
+    return [*on_outages(summary), *_on_deaths(faulted, plan), *_on_silence(summary, faulted), *on_protections(summary)]
 
 
 def _titles(trials: Sequence[TrialSummary]) -> list[str]:
     return list(dict.fromkeys(trial.title for trial in trials))
 
 
-def on_retries(summary: Summary) -> Iterator[Advice]:
-    """Which setting would have survived the longest outage that killed the job."""
-    trials, fatal = with_outages(summary.trials), dict[tuple[int, int], list[TrialSummary]]()
-    for trial in (trial for trial in trials if trial.cause and not trial.search):
-        fatal.setdefault((trial.transport["ib_timeout"], trial.transport["retry_count"]), []).append(trial)
-    for (timeout, count), own in fatal.items():
+def on_outages(summary: Summary) -> Iterator[Advice]:
+    """Which settings would have survived the longest outage that killed the job.
+
+    A job must outlast both its retry budget and its own timeout, whichever of them it died of.
+    """
+    fatal: dict[tuple[object, ...], list[TrialSummary]] = {}
+    for trial in summary.trials:
+        is_candidate = trial.valid and trial.outage_s and not trial.search and "failover" not in trial.protection
+        if is_candidate and not trial.finished and trial.cause in ("retries_exceeded", "collective_timeout"):
+            settings = (trial.transport[key] for key in ("path", "ib_timeout", "retry_count", "timeout_s"))
+            fatal.setdefault((trial.cause, _is_own(trial), *settings), []).append(trial)
+    for own in fatal.values():
         outage_s = max(trial.outage_s or 0.0 for trial in own)
-        budget_s, wanted_count = retries.budget_s(timeout, count), count or retries.MOST_RETRIES - 1
-        text = (
-            f"An outage of {outage_s:g} s killed the job with ib_timeout {timeout} and retry_count {count}, "
-            f"a budget of {show_seconds(budget_s)}."
-        )
+        tell = _on_queue_pairs if own[0].transport["path"] == "verbs" else _on_tcp
+        yield Advice(" ".join(tell(summary, own[0], outage_s)), _titles(own))
+
+
+def _is_own(trial: TrialSummary) -> bool:
+    return bool(trial.workload["name"] == "command")
+
+
+def _its_timeout(trial: TrialSummary) -> str:
+    """A user's program has the one that it chose."""
+    return "its own timeout" if _is_own(trial) else f"its own timeout of {trial.transport['timeout_s']:g} s"
+
+
+def _the_timeout(trial: TrialSummary) -> str:
+    return "the timeout in your program" if _is_own(trial) else "the transport's timeout"
+
+
+def _on_queue_pairs(summary: Summary, trial: TrialSummary, outage_s: float) -> Iterator[str]:
+    timeout, count = trial.transport["ib_timeout"], trial.transport["retry_count"]
+    timeout = retries.PRESETS[retries.DEFAULT_PRESET] if timeout is None else timeout
+    count = retries.MOST_RETRIES if count is None else count
+    budget_s, silence_s = retries.budget_s(timeout, count), outage_s * _OUTAGE_MARGIN + _LINK_UP_S
+    killed = f"An outage of {show_figure(outage_s)} s killed the job"
+    if trial.cause == "retries_exceeded":
+        yield f"{killed} with ib_timeout {timeout} and retry_count {count}, a budget of {show_seconds(budget_s)}."
         if budget_s > outage_s:
-            text += " The budget was longer, so the link took the rest to carry traffic again."
-        if least := retries.least_timeout(max(outage_s, budget_s), wanted_count):
-            wanted = f"{wanted_count}, a budget of {show_seconds(retries.budget_s(least, wanted_count))}"
-            text += f" By the formula it would have survived with ib_timeout {least} and retry_count {wanted}."
-            wait_s = outage_s + retries.interval_s(least)
-            if any(trial.transport["timeout_s"] <= wait_s for trial in own):
-                text += f" The job's own timeout must be over {show_seconds(wait_s)} too."
-        presets = (name for name, own in retries.PRESETS.items() if retries.budget_s(own, 7) > max(outage_s, budget_s))
-        text += f" Of NCCL's defaults, {' and '.join(presets) or 'none'} would do."
-        seen = (line for line in summary.retry_lines if (line.longest_survived_s or 0) >= outage_s)
-        if line := next(seen, None):
-            text += f" In this run, ib_timeout {line.ib_timeout} with retry_count {line.retry_count} did survive it."
-        yield Advice(text, _titles(own))
+            yield "The budget was longer, so the link took the rest to carry traffic again."
+        silence_s = max(silence_s, budget_s)
+    else:
+        yield f"{killed}, which gave up after {_its_timeout(trial)}."
+    wanted_count = count or retries.MOST_RETRIES - 1
+    wanted = timeout if budget_s > silence_s else retries.least_timeout(silence_s, wanted_count)
+    if wanted is None:
+        yield "No retry budget is that long."
+        return
+    # Traffic starts again only at the first retry after the outage.
+    wait_s = ceil(silence_s + (retries.interval_s(wanted) if wanted else 0) + 1)
+    if budget_s > silence_s:
+        yield f"Its retry budget was long enough. To wait such an outage out, set {_the_timeout(trial)} to {wait_s} s."
+        return
+    timers = f"ib_timeout {wanted} and retry_count {wanted_count}"
+    budget = f"a budget of {show_seconds(retries.budget_s(wanted, wanted_count))}"
+    needs_longer = _is_own(trial) or trial.cause == "collective_timeout" or trial.transport["timeout_s"] < wait_s
+    also = f", and {_the_timeout(trial)} at {wait_s} s or more. It needs both" if needs_longer else ""
+    yield f"By the formula it would have survived with {timers}, {budget}{also}."
+    presets = [name for name, own in retries.PRESETS.items() if retries.budget_s(own, retries.MOST_RETRIES) > silence_s]
+    yield f"Of NCCL's defaults, {' and '.join(presets) or 'none'} would have a long enough budget."
+    if line := next((each for each in summary.retry_lines if (each.longest_survived_s or 0) >= outage_s), None):
+        yield f"In this run, ib_timeout {line.ib_timeout} with retry_count {line.retry_count} did survive it."
 
 
-def _on_deaths(trials: Sequence[TrialSummary]) -> Iterator[Advice]:
+def _on_tcp(_: Summary, trial: TrialSummary, outage_s: float) -> Iterator[str]:
+    yield f"An outage of {show_figure(outage_s)} s killed the job, which gave up after {_its_timeout(trial)}."
+    if outage_s > _TCP_GIVES_UP_S:
+        yield "No timeout waits that out, since TCP itself gives up after about 15 minutes."
+    else:
+        yield f"To wait such an outage out, set {_the_timeout(trial)} to {_wait_s(outage_s)} s."
+        yield "TCP doubles its wait at each try, so traffic can start again long after the link does."
+
+
+def _wait_s(fault_s: float) -> int:
+    """How long a job may be silent, if its transport backs off all through a fault."""
+    silence_s = fault_s * _OUTAGE_MARGIN + _LINK_UP_S
+    return ceil(silence_s + min(silence_s, _LONGEST_BACK_OFF_S) + 1)
+
+
+def _on_deaths(trials: Sequence[TrialSummary], plan: Plan) -> Iterator[Advice]:
     dead = [trial for trial in trials if not trial.finished]
     if own := [trial for trial in dead if trial.cause == "retries_exceeded" and not trial.outage_s]:
         text = "Queue pairs ran out of retries with no cable of the job's cut. Lost packets spend the budget too, so "
         yield Advice(text + "replace a cable that loses this much, or fail over from it.", _titles(own))
-    if own := [trial for trial in dead if trial.cause == "collective_timeout"]:
-        timeout_s = max(trial.transport["timeout_s"] for trial in own)
-        text = f"The job gave up after its own timeout of {timeout_s:g} s. To wait such a fault out, raise that."
+    timed_out = (trial for trial in dead if trial.cause == "collective_timeout")
+    if own := [trial for trial in timed_out if not trial.outage_s or "failover" in trial.protection]:
+        ids = {trial.id for trial in own}
+        longest_s = max(fault.duration_s for trial in plan.trials if trial.id in ids for fault in trial.faults)
+        last = max(own, key=lambda trial: trial.transport["timeout_s"])
+        wait_s = max(_wait_s(longest_s), ceil(2 * last.transport["timeout_s"]))
+        text = f"The job gave up after {_its_timeout(last)}. To wait out a fault of {longest_s:g} s, set "
+        text += f"{_the_timeout(last)} to {wait_s} s."
+        if any(trial.transport["path"] == "verbs" for trial in own):
+            text += " If the fault stops packets, the retry budget must outlast it too."
         yield Advice(text, _titles(own))
     if own := [
         trial for trial in dead if trial.cause in ("killed", "peer_lost") and "checkpoint" not in trial.protection
@@ -79,6 +142,8 @@ def _on_silence(summary: Summary, trials: Sequence[TrialSummary]) -> Iterator[Ad
         yield Advice(text, _titles(own))
 
     def is_unseen(title: str) -> bool:
+        if any(trial.counters_gap for trial in summary.by_title[title]):
+            return False
         faults = [fault for trial in summary.by_title[title] if trial.valid for fault in trial.faults]
         if all(fault.kind == "silent_corruption" for fault in faults):  # The time is what flipping the bits took.
             return False
@@ -89,12 +154,20 @@ def _on_silence(summary: Summary, trials: Sequence[TrialSummary]) -> Iterator[Ad
         yield Advice("These cost time, and nothing in the fabric showed them. Alarm on the job's own timings.", titles)
 
 
-def _on_savings(summary: Summary) -> Iterator[Advice]:
+def on_protections(summary: Summary) -> Iterator[Advice]:
+    """Those that this run showed to work."""
     for each in summary.savings:
+        benefits = []
+        if each.rescued:
+            count = sum(trial.valid for trial in summary.by_title[each.title])
+            some = f" in {each.rescued} of {count} repeats" if count > 1 else ""
+            benefits.append(f"the job finished with it{some}, where it died with no protection")
         if each.estimate and each.low is not None and each.high is not None and each.low > 0:
             interval = f"{show_seconds(each.low)} to {show_seconds(each.high)}"
-            text = f"Use {each.protection} against this fault: it saved {show_seconds(each.estimate)} ({interval})."
-            yield Advice(text, [each.title, each.unprotected_title])
+            benefits.append(f"it saved {show_seconds(each.estimate)} ({interval})")
+        if benefits:
+            text = f"Use {each.protection} against the fault of {summary.by_title[each.title][0].scenario}: "
+            yield Advice(f"{text}{', and '.join(benefits)}.", [each.title, each.unprotected_title])
 
 
 def on_repeats(summary: Summary) -> str:

@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass
 from statistics import median
 
-from ibtestbed.analysis.summary import FaultSummary, Summary
+from ibtestbed.analysis.summary import FaultSummary, Summary, TrialSummary
 from ibtestbed.units import show_seconds
 
 DETECTORS = {
@@ -31,26 +31,38 @@ class Matrix:
 
 
 def matrix(summary: Summary) -> Matrix:
-    trials = [trial for trial in summary.trials if trial.valid]
-    kinds: dict[str, list[FaultSummary]] = {}
-    for fault in (fault for trial in trials for fault in trial.faults if fault.verified and fault.kind != "drain"):
-        kinds.setdefault(fault.kind, []).append(fault)
+    trials = [trial for trial in summary.trials if trial.valid and not trial.counters_gap]
+    kinds: dict[str, list[tuple[TrialSummary, FaultSummary]]] = {}
+    for trial in trials:
+        for fault in (fault for fault in trial.faults if fault.verified and fault.kind != "drain"):
+            kinds.setdefault(fault.kind, []).append((trial, fault))
     rows = {
         kind: [
-            *(_cell([fault.detected_s.get(detector) for fault in faults]) for detector in DETECTORS),
-            _cell([fault.named_s for fault in faults]),
+            *(_of_detector(detector, own) for detector in DETECTORS),
+            _cell([(trial, fault.named_s) for trial, fault in own]),
         ]
-        for kind, faults in kinds.items()
+        for kind, own in kinds.items()
     }
     unexposed = Counter(
-        kind for kind, faults in kinds.items() for fault in faults if fault.cables and not fault.exposed
+        kind for kind, own in kinds.items() for _, fault in own if fault.cables and fault.exposed is False
     )
-    false_alarms = [sum(trial.false_alarms.get(detector, 0) for trial in trials) for detector in DETECTORS]
+    false_alarms = [
+        sum(trial.false_alarms.get(detector, 0) for trial in trials if detector != "job" or trial.is_timed)
+        for detector in DETECTORS
+    ]
     wrong = sum(not each.is_right for trial in trials for each in trial.detections if each.detector != "job")
     return Matrix(rows, unexposed, [*false_alarms, wrong])
 
 
-def _cell(times_s: list[float | None]) -> Cell:
-    found = [each for each in times_s if each is not None]
-    fresh = list(filter(None, found))  # An alarm that an earlier fault had raised says nothing of speed.
-    return Cell(len(found), len(times_s) - len(found), show_seconds(median(fresh)) if fresh else "")
+def _of_detector(detector: str, faults: list[tuple[TrialSummary, FaultSummary]]) -> Cell:
+    """The job's timings can neither find nor miss a fault that met nothing, and show nothing when they are spoilt."""
+    if detector == "job":
+        faults = [(trial, fault) for trial, fault in faults if trial.is_timed and not fault.met_nothing]
+    return _cell([(trial, fault.detected_s.get(detector)) for trial, fault in faults])
+
+
+def _cell(times_s: list[tuple[TrialSummary, float | None]]) -> Cell:
+    found = sum(time_s is not None for _, time_s in times_s)
+    # An alarm that an earlier fault had raised says nothing of speed.
+    fresh = [time_s for trial, time_s in times_s if time_s and trial.is_timed]
+    return Cell(found, len(times_s) - found, show_seconds(median(fresh)) if fresh else "")

@@ -7,12 +7,13 @@ from math import inf
 from statistics import median
 
 from ibtestbed.analysis.digest import Digest
-from ibtestbed.analysis.summary import Summary, TrialSummary
+from ibtestbed.analysis.summary import FaultSummary, Summary, TrialSummary
 from ibtestbed.campaign.plan import BASELINE, Job
 from ibtestbed.fabric.targets import BUSIEST
-from ibtestbed.report.table import baseline_pairs, values
+from ibtestbed.report.table import baseline_pairs, show_death, timed, values
 from ibtestbed.units import show_rate, show_seconds, show_share
 
+_MOST_GAPS = 6
 _RESULTS = {"infer": "answers", "collective": "results"}
 _UNEXPOSED = "hit no cable that carried the job's traffic"
 _CAUSES = {
@@ -50,7 +51,7 @@ def findings(summary: Summary, digests: Mapping[str, Digest]) -> list[Finding]:
             chosen = {cable for trial in valid for f in trial.faults if f.target == BUSIEST for cable in f.cables}
             sentences[:0] = [f"The busiest cable was {' or '.join(sorted(chosen))}."] if chosen else []
             sentences += [] if job.has_routed_failover else _rerouting([digests[trial.id] for trial in valid])
-            sentences += _cost(summary, valid, digests[valid[0].id])
+            sentences += [*_drains(valid), *_cost(summary, valid, digests), *_result(summary, valid, job)]
         faults = digests[trials[0].id].trial.faults
         setup = "; ".join(fault.text for fault in faults[:3]) + (
             f"; and {len(faults) - 3} more" if len(faults) > 3 else ""
@@ -58,6 +59,20 @@ def findings(summary: Summary, digests: Mapping[str, Digest]) -> list[Finding]:
         setup += f"; with {' and '.join(job.protection)}" if setup and job.protection else ""
         found.append(Finding(title, setup or f"no fault; {job.text}", sentences, list(warnings(summary, trials))))
     return found
+
+
+def run_warnings(summary: Summary) -> Iterator[str]:
+    """What a reader must know before anything else."""
+    yield from summary.gaps[:_MOST_GAPS]
+    if more := len(summary.gaps[_MOST_GAPS:]):
+        yield f"The records of {more} more trials are not whole; summary.json lists them under `gaps`."
+    if disturbed := [trial for trial in summary.trials if trial.valid and trial.disturbed]:
+        first, verb = disturbed[0], "is" if len(disturbed) == 1 else "are"
+        yield (
+            f"{len(disturbed)} of {len(summary.trials)} trials {verb} disturbed by load that was not the run's own, "
+            f"and no claim uses their timings. Their outcomes and integrity stand. In {first.id}, "
+            f"{first.disturbed_reason}. For timings, run it again on a quiet machine."
+        )
 
 
 def warnings(summary: Summary, trials: list[TrialSummary]) -> Iterator[str]:
@@ -68,21 +83,49 @@ def warnings(summary: Summary, trials: list[TrialSummary]) -> Iterator[str]:
             continue
         if (
             (load := trial.requests)
+            and not trial.disturbed
             and trial.scenario == BASELINE
             and load.rate_per_s > (load.capacity_per_s or inf) / 4
         ):
             rates = f"{show_rate(load.rate_per_s)} is over a quarter of the {show_rate(load.capacity_per_s)}"
             yield f"In {trial.id}, the rate of {rates} that the service took one at a time, so a backlog may linger."
         notes = Counter(
-            (f"{fault.kind} on {fault.target}", _UNEXPOSED if fault.verified else "never fired: the job ended first")
-            for fault in trial.faults
-            if not fault.verified or (fault.cables and not fault.exposed)
+            (f"{fault.kind} on {fault.target}", note) for fault in trial.faults if (note := _note(trial, fault))
         )
         for (name, note), count in notes.items():
             yield f"In {trial.id}, {name} {note}{f' ({count} times)' if count > 1 else ''}."
         for check in summary.checks_of[trial.id]:
             if not check.passed:
-                yield f"Expectation failed in {trial.id}: {check.text}."
+                yield f"{'Expectation failed in' if check.judged else 'In'} {trial.id}: {check.text}."
+
+
+def _note(trial: TrialSummary, fault: FaultSummary) -> str:
+    """Empty for a fault that met the job, and for one that a drain was meant to keep from it."""
+    if not fault.verified:
+        return "never fired: the job ended first" if fault.started_s is None else "never met the job, which had ended"
+    if fault.exposed is None:
+        return "may or may not have met the job's traffic: the counters that would show it are lacking"
+    is_meant = fault.kind == "drain" or _was_drained(trial, fault)
+    return _UNEXPOSED if fault.cables and not fault.exposed and not is_meant else ""
+
+
+def _was_drained(trial: TrialSummary, fault: FaultSummary) -> bool:
+    drains = (each for each in trial.faults if each.kind == "drain" and each.verified and each is not fault)
+    at_s = fault.started_s or 0.0
+    drained = {
+        cable for each in drains if (each.started_s or 0) <= at_s <= (each.reverted_s or 0) for cable in each.cables
+    }
+    return bool(fault.cables) and drained.issuperset(fault.cables)
+
+
+def _drains(trials: list[TrialSummary]) -> Iterator[str]:
+    spared = Counter(
+        name
+        for trial in trials
+        for name in {f"{f.kind} on {f.target}" for f in trial.faults if f.exposed is False and _was_drained(trial, f)}
+    )
+    for name, count in sorted(spared.items()):
+        yield f"The drain had moved the job's traffic out of the way of {name}{_some(count, len(trials))}."
 
 
 def _some(count: int, trials: int) -> str:
@@ -99,11 +142,18 @@ def _outcomes(trials: list[TrialSummary], job: Job) -> Iterator[str]:
         verb = "completed, but only by restarting" if outcome == "restarted" else outcome
         yield f"The job {verb}{after}{_some(len(ended), len(trials))}{why}."
     if trials and not values(trials, "stall_s"):
-        yield f"It reported no steps, and ran for {show_seconds(median(values(trials, 'duration_s')))}."
+        times_s = values(timed(trials), "duration_s")
+        yield (
+            f"It reported no steps, and ran for {show_seconds(median(times_s))}."
+            if times_s
+            else "It reported no steps."
+        )
+    if count := sum(trial.disturbed for trial in trials):
+        yield f"It was disturbed by other programs{_some(count, len(trials))}, and those timings are left out."
 
 
 def _requests(trials: list[TrialSummary]) -> Iterator[str]:
-    if served := [trial.requests for trial in trials if trial.requests]:
+    if served := [trial.requests for trial in timed(trials) if trial.requests]:
         fates = ("due", "late", "lost", "wrong")
         due, late, lost, wrong = (sum(getattr(each, fate) for each in served) for fate in fates)
         yield f"Of {due:,} requests, {late:,} were answered late, {wrong:,} wrongly, and {lost:,} not at all."
@@ -130,7 +180,7 @@ def _times(count: float) -> str:
 def _baseline(trials: list[TrialSummary], job: Job) -> Iterator[str]:
     if (accuracies := values(trials, "accuracy")) and not trials[0].collectives:
         yield f"Its held-out accuracy was {show_share(median(accuracies))}."
-    if times := values(trials, "latency_s.p50"):
+    if times := values(timed(trials), "latency_s.p50"):
         yield f"A {job.unit} took {show_seconds(median(times))}."
 
 
@@ -143,34 +193,57 @@ def _rerouting(digests: list[Digest]) -> Iterator[str]:
 
 
 def _recovered_in_place(trial: TrialSummary) -> bool:
-    """By a clear margin, since recovery is counted in windows."""
-    return all((fault.started_s or 0) + (fault.recovery_s or 0) + 1 < (fault.reverted_s or 0) for fault in trial.faults)
+    """By a clear margin."""
+    harmful = (fault for fault in trial.faults if fault.recovery_s)
+    return all((fault.started_s or 0) + (fault.recovery_s or 0) + 0.5 < (fault.reverted_s or 0) for fault in harmful)
 
 
-def _cost(summary: Summary, trials: list[TrialSummary], first: Digest) -> Iterator[str]:
-    if not values(trials, "stall_s"):
+def _throughput(summary: Summary, trials: list[TrialSummary]) -> str:
+    ratios = [own / base for own, base in baseline_pairs(summary, trials, "throughput_per_s") if base]
+    return f"throughput was {median(ratios):.0%} of the baseline's" if ratios else ""
+
+
+def _cost(summary: Summary, valid: list[TrialSummary], digests: Mapping[str, Digest]) -> Iterator[str]:
+    if count := sum(trial.met_nothing for trial in valid):
+        yield f"No fault could touch the job{_some(count, len(valid))}, so none is charged with any time."
+    trials = [trial for trial in timed(valid) if not trial.met_nothing and trial.stall_s is not None]
+    if dead := [trial for trial in trials if not trial.finished]:
+        share = _throughput(summary, dead)
+        rest = f", so over the time that it should have run its {share}" if share else ""
+        yield f"It {show_death(dead)}{rest}{' (medians)' * (len(dead) > 1)}."
+    if not (lived := [trial for trial in trials if trial.finished]):
         return
-    sentence = f"The longest stall was {show_seconds(median(values(trials, 'stall_s')))}"
-    if len(trials) == 1 and first.longest_stall_at_s is not None:
-        sentence += f" (at {first.longest_stall_at_s:.1f} s)"
-    if ratios := [own / base for own, base in baseline_pairs(summary, trials, "throughput_per_s") if base]:
-        sentence += f", and throughput was {median(ratios):.0%} of the baseline's"
-    yield sentence + ("." if len(trials) == 1 else " (medians).")
+    sentence = f"{'Where it finished, the' if dead else 'The'} longest stall was "
+    sentence += show_seconds(median(values(lived, "stall_s")))
+    if len(lived) == 1 and (at_s := digests[lived[0].id].longest_stall_at_s) is not None:
+        sentence += f" (at {at_s:.1f} s)"
+    if share := _throughput(summary, lived):
+        sentence += f", and {share}"
+    yield sentence + ("." if len(lived) == 1 else " (medians).")
+    yield from _recoveries(lived, len(valid))
+
+
+def _recoveries(trials: list[TrialSummary], of_all: int) -> Iterator[str]:
     for status in dict.fromkeys(trial.recovery_status for trial in trials):
         alike = [trial for trial in trials if trial.recovery_status == status]
-        some = _some(len(alike), len(trials))
+        some, serves = _some(len(alike), of_all), bool(alike[0].requests)
         if status == "recovered":
             time = ("a median of " if len(alike) > 1 else "") + show_seconds(median(values(alike, "recovery_s")))
             early = ", with the fault still in place" if all(map(_recovered_in_place, alike)) else ""
-            yield f"It was back to full speed {time} after the injection{early}{some}."
+            well = "on time again" if serves else "back at its usual pace"
+            yield f"It was {well}, and stayed so, {time} after the injection{early}{some}."
         elif status == "unaffected":
-            yield f"It kept its speed through the injection{some}."
+            well = "It was as timely as" if serves else "It fell no further behind than"
+            yield f"{well} a healthy job{some}."
         elif status == "censored":
-            yield f"It was not seen to recover{some}."
+            yield f"It ended before it was seen to recover{some}."
+
+
+def _result(summary: Summary, trials: list[TrialSummary], job: Job) -> Iterator[str]:
     if lost := [base - own for own, base in baseline_pairs(summary, trials, "accuracy") if own != base]:
         change = f"{abs(median(lost)) * 100:.1f} points {'below' if median(lost) > 0 else 'above'}"
         yield f"Its accuracy was {change} the baseline's{_some(len(lost), len(trials))}."
-    results = _RESULTS.get(first.trial.job.workload, "final weights")
+    results = _RESULTS.get(job.workload, "final weights")
     for integrity, sentence in _INTEGRITY.items():
         if count := sum(trial.integrity == integrity for trial in trials):
             yield f"{sentence.format(results)}{_some(count, len(trials))}."

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from xml.etree import ElementTree
 
-from ibtestbed.analysis.summary import Summary, TrialSummary
+from ibtestbed.analysis.causes import Failure
+from ibtestbed.analysis.summary import Check, Summary, TrialSummary
 from ibtestbed.campaign.plan import BASELINE
 from ibtestbed.errors import LabError
 from ibtestbed.report.advice import describe_search
@@ -15,17 +16,45 @@ def trouble(title: str, trials: list[TrialSummary]) -> str:
     if not (valid := [trial for trial in trials if trial.valid]):
         return f"The scenario {title!r} has no valid repeat."
     if trials[0].scenario == BASELINE and (dead := [trial for trial in valid if trial.outcome != "completed"]):
-        why = f" Rank {dead[0].cause_rank}: {dead[0].cause_text}\n" if dead[0].cause else " "
-        return f"The job did not complete even with no fault.{why}See trials/{dead[0].id}/logs in the run folder."
+        first = dead[0]
+        failure = Failure(first.cause, first.cause_rank or 0, first.cause_text or "") if first.cause else None
+        return tell_of_dead_baseline(first.id, first.attempt, first.outcome, failure)
     return ""
 
 
-def passes(summary: Summary) -> bool:
-    """Raises LabError where the testbed, and not the job, is at fault."""
+def tell_of_dead_baseline(trial_id: str, attempt: int, outcome: str, failure: Failure | None) -> str:
+    why = f" Rank {failure.rank}: {failure.text}\n" if failure else " It hung. " if outcome == "hung" else " "
+    folder = trial_id if attempt == 1 else f"{trial_id}.{attempt}"
+    return f"The job did not complete even with no fault.{why}See trials/{folder}/logs in the run folder."
+
+
+def _troubles(summary: Summary) -> Iterator[tuple[str, str]]:
+    """By title."""
+    unconfirmed = {search.title: search for search in summary.searches if not search.confirmed}
     for title, trials in summary.groups.items():
         if problem := trouble(title, trials):
-            raise LabError(problem)
+            yield title, problem
+        elif (search := unconfirmed.get(title)) and len(search.probes) < sum(trial.valid for trial in trials):
+            yield title, f"The search {title!r} is not confirmed, and some of its trials could not be judged."
+
+
+def passes(summary: Summary) -> bool:
+    """Raises LabError where the testbed or its record, and not the job, is at fault."""
+    for _, problem in _troubles(summary):
+        raise LabError(problem)
+    if summary.gaps:
+        raise LabError(f"The record is not whole. {summary.gaps[0]}")
+    if unjudged := [check for check in summary.expectations if not check.judged]:
+        count = f"{len(unjudged)} of {len(summary.expectations)} expectations were not judged, so the run cannot pass"
+        raise LabError(f"{count}. In {unjudged[0].trial}, {unjudged[0].text}.")
     return all(check.passed for check in summary.expectations)
+
+
+def tally(summary: Summary) -> str:
+    checks = summary.expectations
+    unjudged = sum(not check.judged for check in checks)
+    rest = f", and {unjudged} {'was' if unjudged == 1 else 'were'} not judged" if unjudged else ""
+    return f"{sum(check.passed for check in checks)} of {len(checks)} expectations held{rest}."
 
 
 def write_junit(summary: Summary, file: Path) -> None:
@@ -52,16 +81,18 @@ def write_junit(summary: Summary, file: Path) -> None:
 
 def _cases(summary: Summary) -> Iterator[tuple[str, str, float, str, str]]:
     searches = {each.title: describe_search(each) for each in summary.searches}
-    if missing := summary.trials_planned - len(summary.trials):
-        yield "run", "finished", 0, "error", f"The run stopped early: {missing} trials were never started."
+    troubles = dict(_troubles(summary))
+    if summary.gaps:
+        yield "run", "finished", 0, "error", "\n".join(summary.gaps)
     for title, trials in summary.groups.items():
-        seconds, failures = sum(trial.duration_s for trial in trials), dict[str, list[str]]()
+        seconds, unpassed = sum(trial.duration_s for trial in trials), dict[str, list[Check]]()
         for check in (check for trial in trials for check in summary.checks_of[trial.id]):
-            failures.setdefault(check.measure, []).extend([] if check.passed else [f"{check.trial}: {check.text}"])
-        if (problem := trouble(title, trials)) or not failures:
+            unpassed.setdefault(check.measure, []).extend([] if check.passed else [check])
+        if (problem := troubles.get(title, "")) or not unpassed:
             yield title, "ran", seconds, "error" * bool(problem), problem or searches.get(title, "")
-        for measure, own in failures.items():
-            yield title, measure, seconds / len(failures), "failure" * bool(own), "\n".join(own)
+        for measure, own in unpassed.items():
+            tag = "failure" if any(check.judged for check in own) else "error" if own else ""
+            yield title, measure, seconds / len(unpassed), tag, "\n".join(f"{c.trial}: {c.text}" for c in own)
 
 
 def _legal(text: str) -> str:

@@ -14,8 +14,19 @@ from ibtestbed.analysis.summary import Summary, TrialSummary
 from ibtestbed.analysis.timeline import Timeline
 from ibtestbed.campaign.plan import Plan
 from ibtestbed.fabric.topology import Topology
-from ibtestbed.report import advice, charts, detection, fabric_map, interactive, methods, plots, table, vulnerability
-from ibtestbed.report.findings import findings
+from ibtestbed.report import (
+    advice,
+    charts,
+    detection,
+    fabric_map,
+    gate,
+    interactive,
+    methods,
+    plots,
+    table,
+    vulnerability,
+)
+from ibtestbed.report.findings import findings, run_warnings
 from ibtestbed.report.templating import template
 from ibtestbed.store.records import RunInfo
 
@@ -55,7 +66,9 @@ def render(info: RunInfo, summary: Summary, read: Sequence[Digest]) -> str:
         topology=info.plan.topology,
         started=methods.started(info),
         anchors={title: f"trials-{number}" for number, title in enumerate(summary.groups, 1)},
-        advice=advice.advise(summary),
+        advice=advice.advise(summary, info.plan),
+        run_warnings=list(run_warnings(summary)),
+        tally=gate.tally(summary),
         too_few=advice.on_repeats(summary),
         measures=MEASURES.values(),
         heat_maps=vulnerability.heat_maps(summary),

@@ -20,7 +20,11 @@ Pair = tuple[Trial, Trial]  # A trial, and its baseline.
 
 def analyse(folder: RunFolder) -> Summary:
     info = folder.info()
-    return summarise(info, digests(folder, info.plan.trials, info.plan.topology))
+    return summarise(info, digests(folder, info.plan.trials, info.plan.topology), resumed(folder))
+
+
+def resumed(folder: RunFolder) -> list[float]:
+    return [each.started for each in folder.resumptions()]
 
 
 def digests(folder: RunFolder, trials: Sequence[Trial], topology: Topology, draw: Draw | None = None) -> list[Digest]:
@@ -42,12 +46,19 @@ def digests(folder: RunFolder, trials: Sequence[Trial], topology: Topology, draw
 def _batch(folder: RunFolder, pairs: Sequence[Pair], topology: Topology, draw: Draw | None) -> list[Digest]:
     by_id = {trial.id: trial for pair in pairs for trial in pair}
 
-    @lru_cache(2)  # The baseline's stays, since it is asked for by turns with each of its trials.
-    def read(trial_id: str) -> Timeline | None:
+    @lru_cache(1)  # The pairs come in the order of their baselines.
+    def read_baseline(trial_id: str) -> Timeline | None:
         record = folder.trial(by_id[trial_id])
         return build_timeline(record, topology) if record else None
 
-    read_pairs = ((read(baseline.id), read(trial.id)) for trial, baseline in pairs)
+    def read(trial: Trial) -> tuple[Timeline | None, Timeline | None]:
+        baseline = read_baseline(trial.baseline_id)
+        if trial.is_baseline:
+            return baseline, baseline
+        record = folder.trial(trial)
+        return baseline, build_timeline(record, topology, baseline) if record else None
+
+    read_pairs = (read(trial) for trial, _ in pairs)
     thresholds = gc.get_threshold()
     gc.set_threshold(200_000)  # A trial is tens of thousands of objects, with no cycle among them.
     try:

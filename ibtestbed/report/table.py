@@ -7,6 +7,7 @@ from operator import attrgetter
 from statistics import median
 
 from ibtestbed.analysis.summary import Summary, TrialSummary
+from ibtestbed.campaign.expect import TIMINGS
 from ibtestbed.campaign.plan import BASELINE
 from ibtestbed.units import show_rate, show_seconds, show_share
 
@@ -42,6 +43,14 @@ def values(trials: Iterable[TrialSummary], measure: str) -> list[float]:
     return [value for value in map(attrgetter(measure), trials) if value is not None]
 
 
+def timed(trials: Iterable[TrialSummary]) -> list[TrialSummary]:
+    return [trial for trial in trials if trial.is_timed]
+
+
+def show_death(dead: Iterable[TrialSummary]) -> str:
+    return f"died at {median(trial.duration_s for trial in dead):.1f} s"
+
+
 def baseline_pairs(summary: Summary, trials: Iterable[TrialSummary], measure: str) -> list[tuple[float, float]]:
     """Each trial's value beside its own baseline's, where both have one."""
     both = (values([trial, baseline], measure) for trial in trials if (baseline := summary.baseline_of(trial)))
@@ -54,7 +63,9 @@ def rows(summary: Summary) -> list[Row]:
         valid = [trial for trial in trials if trial.valid]
         cells = {heading: _cell(summary, trials[0].scenario, valid, *column) for heading, column in COLUMNS.items()}
         outcome, integrity = _tally(t.outcome for t in valid), _tally(t.integrity for t in valid)
-        found.append(Row(title, f"{len(valid)}/{len(trials)}", outcome, integrity, cells))
+        disturbed = len(valid) - len(timed(valid))
+        counts = f"{len(valid)}/{len(trials)}" + f", {disturbed} disturbed" * bool(disturbed)
+        found.append(Row(title, counts, outcome, integrity, cells))
     return found
 
 
@@ -72,7 +83,10 @@ def _cell(
     measure: str,
     show: Callable[[float | None], str],
 ) -> Cell:
+    trials = timed(trials) if measure in TIMINGS else trials
     known = values(trials, measure)
+    if measure == "recovery_s" and trials and not any(trial.finished for trial in trials):
+        return Cell("never", show_death(trials))
     censored = sum(trial.recovery_status == "censored" for trial in trials) if measure == "recovery_s" else 0
     spread = f"{show(min(known))} to {show(max(known))}" if len(known) > 1 else ""
     if censored:

@@ -18,7 +18,7 @@ def test_names_stay_text_and_a_dead_job_with_a_nan_loss_is_drawn(tmp_path, open_
     assert finding.startswith(name)
     assert "The job failed after 21 steps" in finding
     assert "throughput was 20% of the baseline's" in finding
-    assert "not seen to recover" in finding
+    assert "It died at 5.0 s" in finding
     assert page.locator("img").count() == 0
     assert problems == []
 

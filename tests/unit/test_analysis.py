@@ -1,6 +1,6 @@
 """Each right answer is worked out by hand from docs/measures.md.
 
-The baseline takes 100 steps of 0.1 s after its first: 10 s, 1,000 samples a second, and windows of 1 s.
+The baseline takes 100 steps of 0.1 s after its first: 10 s, and 1,000 samples a second.
 """
 
 from dataclasses import replace
@@ -54,13 +54,13 @@ def test_recovery_before_the_revert_is_not_negative():
     assert (trial.recovery_s, trial.recovery_after_revert_s) == (near(1), 0)
 
 
-def test_two_good_windows_are_not_a_recovery():
+def test_a_lull_under_the_fault_is_not_a_recovery():
     # Bad from 2 s to 3 s, good until 5 s, bad until 6 s, then good.
     assert measure([0.1] * 20 + [1.0] + [0.1] * 20 + [1.0] + [0.1] * 58).recovery_s == near(4)
 
 
-@pytest.mark.parametrize(("speed", "status"), [(0.91, "unaffected"), (0.89, "censored")])
-def test_the_line_is_at_90_percent(speed, status):
+@pytest.mark.parametrize(("speed", "status"), [(0.91, "unaffected"), (0.8, "censored")])
+def test_a_job_within_a_tenth_of_its_speed_is_well(speed, status):
     assert measure([0.1] * 20 + [0.1 / speed] * 80).recovery_status == status
 
 
@@ -76,7 +76,8 @@ def test_a_job_that_dies_early_does_not_score_well():
     # Full speed for 2 s, and dead at 2.5 s. It is judged over the baseline's 10 s.
     trial = measure([0.1] * 20, [cut(duration=0.5)], died_at=2.5)
     assert (trial.outcome, trial.valid, trial.integrity) == ("failed", True, "unknown")
-    assert (trial.throughput_per_s, trial.availability, trial.stall_s) == near((200, 0.2, 8))
+    assert (trial.throughput_per_s, trial.availability, trial.stall_s) == near((200, 0.2, 0.5))
+    assert (trial.latency_s.p50, trial.latency_s.p99) == (None, None)
     assert (trial.accuracy, trial.weights_sha256, trial.recovery_s) == (None, None, None)
     assert trial.recovery_status == "censored"
 
@@ -96,9 +97,10 @@ def test_a_job_that_finishes_no_step():
     assert (trial.throughput_per_s, trial.availability, trial.latency_s.p50) == (0, 0, None)
 
 
-def test_finishing_before_the_baseline_is_not_unavailability():
-    trial = measure([0.08] * 100)
-    assert (trial.availability, trial.throughput_per_s) == near((1, 1000))
+def test_a_job_that_beats_its_baseline_is_available_and_has_one_throughput():
+    summary = analyse([0.08] * 100)
+    assert (summary.trials[1].availability, summary.trials[1].throughput_per_s) == near((1, 1250))
+    assert summary.effects_of["cut"]["throughput_per_s"].estimate == near(1.25)
 
 
 def test_the_trial_has_its_worst_faults_recovery():
@@ -110,11 +112,11 @@ def test_the_trial_has_its_worst_faults_recovery():
 
 
 def test_the_band_widens_to_a_noisy_baselines_own_spread():
-    # Every third second of a healthy job runs at 80%, so 90% of the median would never hold three times in a row.
+    # Every third second of a healthy job runs at 80%, so a line at 90% would call it sick.
     noisy = ([0.1] * 20 + [0.125] * 8) * 4
     plan = madeup.plan(steps=113)
     assert measure([time * 0.999 for time in noisy], plan=plan, baseline=noisy).recovery_status == "unaffected"
-    assert measure([0.15] * 112, plan=plan, baseline=noisy).recovery_status == "censored"
+    assert measure([0.1] * 20 + [0.15] * 92, plan=plan, baseline=noisy).recovery_status == "censored"
 
 
 @pytest.mark.parametrize(
@@ -154,7 +156,7 @@ def test_an_invalid_trial_is_not_judged(faults, ending, reason):
     summary = analyse(STEADY, faults, madeup.plan(expect="{outcome: hung}"), ending=ending)
     assert not summary.trials[1].valid
     assert reason in summary.trials[1].invalid_reason
-    assert summary.expectations == []
+    assert not any(check.judged for check in summary.expectations)
 
 
 @pytest.mark.parametrize(

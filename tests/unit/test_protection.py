@@ -129,7 +129,8 @@ def test_steps_that_are_done_again_count_once_and_are_priced():
     ahead = found.projection
     assert (ahead.between_failures_s, ahead.restart_s) == pytest.approx((86_400, 20.1))
     assert ahead.best_interval_s == pytest.approx(math.sqrt(2 * 2 * 86_400), rel=0.01)
-    [lost] = ahead.lost_in_30_days
+    bare, lost = ahead.lost_in_30_days
+    assert (bare.protection, bare.share) == ("none", pytest.approx(1 - 1 / (math.e - 1), rel=0.01))
     assert lost.node_hours == pytest.approx(720_000 * (math.sqrt(2 * 2 / 86_400) + 20.1 / 86_400), rel=0.01)
 
 

@@ -28,7 +28,7 @@ def simulate(draws, repeats, truths, speed=1.0):
     for repeat in range(repeats):
         pace, luck = speed * draws.lognormal(0, 0.1), draws.normal(0.9, 0.03)
 
-        def made(like, name, truth, least_s=0, pace=pace, luck=luck, repeat=repeat):
+        def made(like, name, truth, pace=pace, luck=luck, repeat=repeat):
             duration_s = 10 / pace / truth["throughput_per_s"] * draws.lognormal(0, 0.02)
             return replace(
                 like,
@@ -38,13 +38,13 @@ def simulate(draws, repeats, truths, speed=1.0):
                 accuracy=luck + truth["accuracy"] + draws.normal(0, 0.004),
                 latency_s=Latency(None, 0.1 / pace * truth["latency_s.p99"] * draws.lognormal(0, 0.2), None),
                 duration_s=duration_s,
-                throughput_per_s=10_000 / max(duration_s, least_s),
+                throughput_per_s=10_000 / duration_s,
                 availability=0.97 + truth["availability"] + draws.normal(0, 0.008),
                 recovery_s=truth["recovery_s"] * draws.gamma(16, 1 / 16),
             )
 
         base = made(BASELINE, "baseline", NONE)
-        trials += [base, *(made(FAULTED, name, truth, base.duration_s) for name, truth in truths.items())]
+        trials += [base, *(made(FAULTED, name, truth) for name, truth in truths.items())]
     return trials
 
 

@@ -1,0 +1,111 @@
+"""Measures how busy other programs keep the machine that a lab's nodes share with the controller."""
+
+import contextlib
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import psutil
+
+from ibtestbed import paths
+from ibtestbed.engine.clock import now
+from ibtestbed.errors import InputError
+from ibtestbed.slot import Slot
+from ibtestbed.store.records import LoadMeasured
+
+_PERIOD_S = 0.5
+_RERUNS, _MOST_RERUNS = 2, 10
+
+
+def most_reruns() -> int:
+    """How often a disturbed trial is run again."""
+    typed = os.environ.get("IBTESTBED_RERUNS", "").strip() or str(_RERUNS)
+    if typed not in map(str, range(_MOST_RERUNS + 1)):
+        raise InputError(f"IBTESTBED_RERUNS must be a whole number from 0 to {_MOST_RERUNS}, and is {typed[:50]!r}.")
+    return int(typed)
+
+
+@dataclass(frozen=True)
+class _Reading:
+    t: float
+    spare_s: float  # Core-seconds so far in which no program ran.
+    own_s: float
+
+
+class LoadMeter:
+    """The run's own processes descend from the controller, its lab or its private InfluxDB.
+
+    All other time that the cores were not idle is foreign. That takes in programs that cannot be seen from a
+    container, and time that a hypervisor gave to another guest.
+    """
+
+    def __init__(self) -> None:
+        self._cores = sorted(os.sched_getaffinity(0))
+        holders = (Slot(file.parent).holder() for file in paths.home().glob("*/holder.json"))
+        self._roots = {os.getpid(), *(holder["pid"] for holder in holders if holder)}
+        self._own: dict[int, psutil.Process] = {}
+        self._seen: set[int] = set()
+        self._last = self._read()
+
+    def measure(self) -> LoadMeasured:
+        """Since the last call."""
+        before, after = self._last, self._read()
+        self._last, span_s = after, after.t - before.t
+        foreign_s = len(self._cores) * span_s - (after.spare_s - before.spare_s) - (after.own_s - before.own_s)
+        # A process that ends with nobody to wait for it takes its time out of the sum, and nothing is known.
+        foreign_cores = max(0.0, foreign_s / span_s) if after.own_s >= before.own_s else 0.0
+        return LoadMeasured(t=after.t, span_s=span_s, cores=len(self._cores), foreign_cores=round(foreign_cores, 3))
+
+    def sample(self) -> LoadMeasured:
+        """For a moment from now."""
+        self._last = self._read()
+        time.sleep(_PERIOD_S)
+        return self.measure()
+
+    @contextlib.contextmanager
+    def running(self, take: Callable[[LoadMeasured], None]) -> Iterator[None]:
+        """Measure in the background, and once more at the end."""
+        stop = threading.Event()
+
+        def loop() -> None:
+            while not stop.wait(_PERIOD_S):
+                take(self.measure())
+
+        self._last = self._read()
+        thread = threading.Thread(target=loop, daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            stop.set()
+            thread.join()
+        take(self.measure())
+
+    def _read(self) -> _Reading:
+        self._adopt_new_processes()
+        own_s = 0.0
+        for process in self._own.values():
+            with contextlib.suppress(psutil.Error):
+                times = process.cpu_times()
+                own_s += times.user + times.system + times.children_user + times.children_system
+        every_core = psutil.cpu_times(percpu=True)
+        cores = (every_core[number] for number in self._cores if number < len(every_core))
+        # Interrupts are mostly the job's own packets.
+        return _Reading(now(), sum(core.idle + core.iowait + core.irq + core.softirq for core in cores), own_s)
+
+    def _adopt_new_processes(self) -> None:
+        """Each is looked at once, which keeps the meter cheap on a machine with many."""
+        pids = set(psutil.pids())
+        self._own = {pid: process for pid, process in self._own.items() if pid in pids}
+        parents: dict[psutil.Process, int] = {}
+        for pid in pids - self._seen:
+            with contextlib.suppress(psutil.Error):
+                process = psutil.Process(pid)
+                parents[process] = process.ppid()
+        self._seen = pids
+        while ours := [each for each, parent in parents.items() if each.pid in self._roots or parent in self._own]:
+            for process in ours:
+                self._own[process.pid] = process
+                del parents[process]

@@ -1,0 +1,72 @@
+"""Runs beside other busy programs, and runs that cannot go on."""
+
+import subprocess
+import sys
+from contextlib import contextmanager
+
+import psutil
+import pytest
+
+from tests.bench import fault
+
+PAIR = {"nodes": ["node1", "node2"]}
+SPIN = "import time\nend = time.monotonic() + 600\nwhile time.monotonic() < end: pass"
+
+
+@contextmanager
+def busy_loops():
+    """One for each core, each in a session of its own as another terminal's would be."""
+    loops = [
+        subprocess.Popen([sys.executable, "-c", SPIN], start_new_session=True) for _ in psutil.Process().cpu_affinity()
+    ]
+    try:
+        yield
+    finally:
+        for loop in loops:
+            loop.kill()
+            loop.wait()
+
+
+@pytest.mark.alone
+def test_a_disturbed_trial_is_run_again_and_then_judged(bench):
+    bench.env["IBTESTBED_RERUNS"] = ""
+    scenarios = {"cut": {"faults": [fault(duration="500ms")], "expect": {"stall_s": {"min": "400ms"}}}}
+    run = bench.start_run(scenarios, steps=120, workload=PAIR)
+    bench.await_event(2, event="trial_started")
+    with busy_loops():
+        bench.await_event(2, event="trial_ended")
+    output = bench.finish(run)
+    assert "Trial 002-cut-r1 was disturbed, and is run again: other programs used" in output
+    trial = bench.trials()["cut"]
+    assert (trial["attempt"] > 1, trial["disturbed"], trial["valid"], trial["exposed"]) == (True, False, True, True)
+
+
+@pytest.mark.slow
+@pytest.mark.alone
+def test_on_a_machine_that_stays_busy_the_job_is_not_starved_and_its_timings_are_not_judged(bench):
+    bench.env["IBTESTBED_RERUNS"] = ""
+    scenarios = {"cut": {"faults": [fault()], "expect": {"integrity": "identical", "availability": {"min": "10%"}}}}
+    with busy_loops():
+        output = bench.finish(bench.start_run(scenarios, steps=100, workload=PAIR), code=3)
+    assert "1 of 2 expectations held, and 1 was not judged" in output
+    assert "2 of 2 trials are disturbed" in output
+    for trial in bench.trials().values():
+        assert (trial["attempt"], trial["disturbed"], trial["integrity"]) == (3, True, "identical")
+
+
+def test_a_baseline_that_dies_stops_the_run_and_shows_its_error(bench):
+    bench.write("job.py", "import no_such_module\n")
+    workload = PAIR | {"name": "command", "command": ["python", "job.py"]}
+    output = bench.finish(bench.start_run({"cut": [fault()]}, steps=None, workload=workload, repeats=3), code=3)
+    assert "ModuleNotFoundError: No module named 'no_such_module'" in output
+    assert [folder.name for folder in bench.out.glob("trials/*")] == ["001-baseline-r1"]
+
+
+@pytest.mark.slow
+def test_subnet_managers_that_die_in_a_trial_are_not_blamed_on_its_fault(bench):
+    run = bench.start_run({"cut": [fault(duration="3s")]}, workload=PAIR | {"hang_limit": "8s"})
+    bench.await_event(2, phase="effective")
+    for process in reversed(bench.processes("opensm -F")):
+        process.kill()
+    bench.finish(run, code=3)
+    assert "no subnet manager answered" in bench.trials()["cut"]["invalid_reason"]
