@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import re
-import shutil
+from collections.abc import Callable
 
-from . import guard
+from . import guard, programs
 from .folder import Folder, flush, write_json
 from .steps import Step, StepError
 
 COMMANDS, _PATTERNS = ("inject", "revert", "read"), ("injected", "reverted", "ready")
-_OPTIONAL = {"emulated": False, "holds": "", "recheck": False}
+_OPTIONAL = {"emulated": False, "holds": "", "recheck": False, "programs": []}
 _OTHERS = ("mechanism", "settle_s", "fault", "variant", "stage", "site", "patience_s", "slowness")
 
 
@@ -33,15 +34,28 @@ def complete(written: Step) -> Step:
             raise StepError(f"{key!r} must be a regular expression, not {step.get(key)!r}") from None
     if type(step["settle_s"]) not in (int, float):
         raise StepError(f"'settle_s' must be a number of seconds, not {step['settle_s']!r}")
+    if not (isinstance(step["programs"], list) and all(type(name) is str for name in step["programs"])):
+        raise StepError(f"'programs' must be a list of names, not {step['programs']!r}")
     return {**step, "holds": str(step["holds"]), "mechanism": str(step["mechanism"])}
+
+
+def _with_full_paths(step: Step, locate: Callable[[str], str]) -> Step:
+    """Each command's first word becomes a full path, and so does any word that the step lists as a program."""
+    located = dict(step)
+    for key in COMMANDS:
+        first, *others = step[key]
+        try:
+            located[key] = [locate(first), *(locate(word) if word in step["programs"] else word for word in others)]
+        except ValueError as error:
+            raise StepError(str(error)) from None
+    return located
 
 
 def arm(folder: Folder, written: list[Step], manager: str) -> None:
     faults: dict[str, list[Step]] = {}
+    locate = functools.cache(programs.locate)
     for step in map(complete, written):
-        if missing := [step[key][0] for key in COMMANDS if not shutil.which(step[key][0])]:
-            raise StepError(f"{missing[0]} is not installed on this node")
-        faults.setdefault(step["fault"], []).append(step)
+        faults.setdefault(step["fault"], []).append(_with_full_paths(step, locate))
     for name, own in faults.items():
         write_json(folder.armed / f"{name}.json", own).close()
     guard.replay_at_boot(manager, folder)

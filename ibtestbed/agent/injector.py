@@ -75,6 +75,7 @@ class Injection:
         self._steps = [{**step, "seed": order["seed"] + number} for number, step in enumerate(own)]
         # A site that someone else has changed is left alone: its undo would not be ours to run.
         prior = {s["site"]: steps.confirm(s, "ready", 1.0, partial(self._holds.is_in_use, s)) for s in self._steps}
+        (self._session.path / f"{order['fault']}.off").unlink(missing_ok=True)  # An earlier attempt's.
         entry = {"session": self._session.name, "fault": order["fault"], "deadline": self._deadline}
         return write_json(self._journal, {**entry, "prior": prior, "steps": self._steps}, durable=True)
 

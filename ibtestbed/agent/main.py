@@ -8,17 +8,23 @@ import os
 import sys
 from pathlib import Path
 
+from . import programs
 from .folder import Folder, Session
 from .steps import StepError
 
 # A fault's commands may call these. Each is started for one injection, so nothing else is imported for it.
 _TOOLS = ("flood", "netem", "partitions", "pter", "ranks", "retrain")
+# Arming finds a fault's programs on it, and the job inherits it.
+_WITH_THE_LOGINS_PATH = ("arm", "attach", "serve")
 
 
 def main() -> None:
     folder = Folder(Path(sys.argv[0]).resolve().parent)
-    os.environ["PATH"] = os.environ.get("PATH", os.defpath) + ":/usr/local/sbin:/usr/sbin:/sbin"
     command, *arguments = sys.argv[1:]
+    if command in _WITH_THE_LOGINS_PATH:
+        os.environ["PATH"] = os.environ.get("PATH", os.defpath) + ":/usr/local/sbin:/usr/sbin:/sbin"
+    else:
+        os.environ["PATH"] = programs.system_path()
     try:
         if command in _TOOLS:
             importlib.import_module(f".tools.{command}", __package__).main(folder, *arguments)

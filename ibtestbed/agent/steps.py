@@ -15,6 +15,8 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from . import programs
+
 Step = dict[str, Any]
 _COMMAND_LIMIT_S = 10.0
 _WANTED = {"ready": "healthy", "injected": "injected", "reverted": "healthy"}
@@ -25,6 +27,11 @@ class StepError(Exception):
 
 
 def run(argv: list[str], seed: int | None = None) -> tuple[int, str]:
+    """An armed command has a full path, and gets the system's PATH alone. Any other is looked for there first."""
+    if argv[0].startswith("/"):
+        env = programs.system_environment()
+    else:
+        env = {**os.environ, "PATH": f"{programs.system_path()}:{os.environ.get('PATH', os.defpath)}"}
     try:
         done = subprocess.run(
             argv,
@@ -32,7 +39,7 @@ def run(argv: list[str], seed: int | None = None) -> tuple[int, str]:
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             timeout=_COMMAND_LIMIT_S,
-            env=None if seed is None else {**os.environ, "IBTESTBED_SEED": str(seed)},
+            env=env if seed is None else {**env, "IBTESTBED_SEED": str(seed)},
         )
     except (OSError, subprocess.TimeoutExpired) as error:
         return 127, str(error)

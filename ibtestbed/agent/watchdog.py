@@ -59,7 +59,7 @@ def _revert(own: list[steps.Step], holds: Holds) -> str | None:
 
 
 def watch(session: Session) -> None:
-    # Slurm and systemd both ask before they kill.
+    # systemd asks before it kills. Slurm asks too, but may not wait.
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda *_: session.end())
     with session.take_post("watchdog"):
@@ -78,6 +78,10 @@ def _watch(session: Session) -> list[threading.Thread]:
     while True:
         # Read before the journal is listed: an injector writes its entry first, and checks the lease after.
         live = session.is_live()
+        # A trial that is run again gives its faults the same names, so one that is over is forgotten.
+        for journal in [each for each in deadlines if not each.exists()]:
+            del deadlines[journal]
+            workers.pop(journal, None)
         for journal in set(session.folder.undo.glob("[!.]*.json")) - set(workers):
             if journal not in deadlines:
                 try:

@@ -27,6 +27,7 @@
         inject: "{{ background_start + commands[site.way] }}"
         revert: "{{ background_stop }}"
         read: "{{ background_show }}"
+        programs: [ib_write_bw]
         injected: (?s)^running.*(connected|#bytes)
         reverted: ^absent
         recheck: true

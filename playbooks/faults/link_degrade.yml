@@ -12,6 +12,7 @@
         inject: "{{ site.agent + ['retrain', 'add', site.id, site.port] + rate + ibportstate }}"
         revert: "{{ site.agent + ['retrain', 'remove', site.id, site.port] + ibportstate }}"
         read: "{{ site.agent + ['retrain', 'show', site.id, site.port] + ibportstate }}"
+        programs: "{{ [] if site.sudo else ['ibportstate'] }}" # sudo must find it itself, where its rule says.
         injected: ^in place$
         reverted: ^absent$
         settle_s: "{{ site.patience_s }}"

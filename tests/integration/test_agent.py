@@ -90,7 +90,7 @@ def test_an_order_that_comes_late_injects_nothing(node):
     assert not node.fault.exists()
 
 
-def test_the_sigterm_of_scancel_ends_the_fault(node):
+def test_a_sigterm_ends_the_fault(node):
     line = node.open()
     fire(line)
     assert node.phases(2) == ["started", "effective"]
@@ -99,6 +99,16 @@ def test_the_sigterm_of_scancel_ends_the_fault(node):
     assert node.phases(1) == ["reverted"]
     assert not node.fault.exists()
     eventually(line.closed.is_set)
+
+
+def test_a_fault_that_is_fired_again_lasts_and_is_undone_again(node):
+    line = node.open()
+    for _ in range(2):
+        fire(line, in_s=1)
+        assert node.phases(2) == ["started", "effective"]
+        assert node.fault.exists()
+        line.send("stop")
+        assert node.phases(1) == ["reverted"]
 
 
 def test_a_node_takes_one_campaign_at_a_time(node):

@@ -21,7 +21,7 @@ _NO_EXTENDED = 30
 
 class Link:
     def __init__(self, ibportstate: list[str]) -> None:
-        *options, route, number = ["smpquery" if word == "ibportstate" else word for word in ibportstate]
+        *options, route, number = [re.sub(r"(^|/)ibportstate$", r"\1smpquery", word) for word in ibportstate]
         read = dict(re.findall(r"(?m)^(\w+):\.*(.*)$", must([*options, "-x", "portinfo", route, number])))
 
         def speeds(field: str, among: dict[str, tuple[str, int]]) -> list[str]:

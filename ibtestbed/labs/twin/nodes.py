@@ -5,6 +5,7 @@ import shlex
 import sys
 from pathlib import Path
 
+from ibtestbed.agent.programs import TWIN_TOOLS
 from ibtestbed.fabric.topology import Topology
 from ibtestbed.labs.twin import layout
 from ibtestbed.labs.twin.netfile import simulated_name
@@ -35,7 +36,7 @@ def furnish(preload: str) -> None:
     _script(
         layout.ENTER,
         f'node="$1" && shift && read -r SIM_HOST <"{_ADAPTERS}/$node"',
-        f'export SIM_HOST PATH="{layout.BIN}:$PATH:/usr/sbin:/sbin"',
+        f'export SIM_HOST {TWIN_TOOLS}="{layout.BIN}" PATH="{layout.BIN}:$PATH:/usr/sbin:/sbin"',
         f'exec nsenter --net="{layout.namespace("$node")}" --uts="{layout.RUN}/uts/$node" -- "$@"',
     )
     _script(layout.PYTHON, f'exec {shlex.quote(sys.executable)} "$@"')

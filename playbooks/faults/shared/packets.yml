@@ -39,6 +39,7 @@ ways:
     inject: "{{ background_start + spoiler }}"
     revert: "{{ background_stop + mlxreg + ['--yes', '--set', 'error_type_admin=0,error_count=0'] }}"
     read: "{{ background_show }}"
+    programs: ["{{ site.program }}"]
     injected: '^running\ncounting\n\s*$'
     reverted: ^absent
     recheck: true
