@@ -125,6 +125,7 @@ class Ansible:
             "ANSIBLE_NOCOLOR": "true",
             "ANSIBLE_VERBOSITY": "0",  # More would log the arguments of tasks.
             "ANSIBLE_INVENTORY_ANY_UNPARSED_IS_FAILED": "true",
+            "MAX_EVENT_RES": str(sys.maxsize),  # Otherwise ansible-runner empties a result of over 700 kB, in silence.
         }
         if plugin := self._inventory.connection_plugin:
             env["ANSIBLE_CONNECTION_PLUGINS"] = str(plugin.parent)
