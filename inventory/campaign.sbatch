@@ -5,12 +5,18 @@
 #
 # Nobody can answer a question here, so look at the blast radius first: run `ibtestbed validate` under salloc.
 # The nodes are reached over SSH, with no password asked.
+# scancel leaves no time for an undo, so cuts are refused unless the watchdog can leave the job. That takes systemd,
+# and either ansible_become or `loginctl enable-linger` on the nodes.
 
 #SBATCH --job-name=ibtestbed
 #SBATCH --nodes=2
 #SBATCH --time=00:30:00
 # A cut cable would hit any other job on the node.
 #SBATCH --exclusive
+# That gives all of a node's cores, but not its memory.
+#SBATCH --mem=0
+# A job that was started again would find its run folder taken.
+#SBATCH --no-requeue
 # Two minutes before the time limit, the run ends as it does on Ctrl-C: faults undone, report written.
 #SBATCH --signal=B:TERM@120
 

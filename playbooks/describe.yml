@@ -7,3 +7,4 @@
       ibtestbed_describe:
         file: "{{ ibtestbed_describe.file }}"
         settings: "{{ ibtestbed_describe.settings }}"
+        vaults: "{{ ibtestbed_describe.vaults }}"

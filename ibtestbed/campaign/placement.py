@@ -130,11 +130,15 @@ class Placement:
                 also_cut = frozenset(cable for other in others if other.way.cuts for cable in other.cables)
                 drained = frozenset(cable for other in others if other.way is ways.DRAIN for cable in other.cables)
                 ground = replace(self._ground, also_cut=also_cut, also_drained=drained, pins=own_pins)
-                self._placed[key] = tuple(self._variant(aimed.fault, ground, ends) for ends in aimed.options)
+                self._placed[key] = tuple(self._variant(aimed, ground, ends) for ends in aimed.options)
         return self._placed[key]
 
-    def _variant(self, fault: Fault, ground: Ground, ends: Ends) -> Variant:
-        sites = fault.sites(ground, ends)
+    def _variant(self, aimed: _Aimed, ground: Ground, ends: Ends) -> Variant:
+        sites = aimed.fault.sites(ground, ends)
+        doubtful = {site.host for site in sites} & ground.scope.unreliable.keys()
+        if doubtful and aimed.way.outlives_its_job:
+            host = min(doubtful)
+            raise ValueError(f"{aimed.fault.kind} might never be undone: on {host}, {ground.scope.unreliable[host]}")
         if lost := ground.absent & {site.host for site in sites}:
             raise ValueError(f"{min(lost)} would have to undo this fault, and it loses its power in this scenario")
         return Variant(tuple(ground.topology.cable_at[end] for end in ends), tuple(sites))

@@ -1,12 +1,15 @@
 """Shows whom a campaign's faults can reach on a shared fabric, and asks before they do."""
 
 from collections.abc import Iterator
+from math import inf
 
 import typer
 
-from ibtestbed.campaign.plan import Plan, PlannedFault
+from ibtestbed.campaign.plan import Plan, PlannedFault, Trial
 from ibtestbed.cli.output import out, some, warn
 from ibtestbed.errors import InputError
+from ibtestbed.fabric.scope import MOST_TRAINING_S
+from ibtestbed.fabric.topology import Cable
 from ibtestbed.labs.lab import Lab
 from ibtestbed.units import show_seconds
 
@@ -43,6 +46,25 @@ def show(plan: Plan, lab: Lab) -> None:
             "boot. A fault that is in place when the job is killed outright, or the node reboots, will outlast it "
             "until `ibtestbed recover`. With systemd, ansible_become or `loginctl enable-linger` gives both."
         )
+    hasty = {trial.scenario: None for trial in plan.trials if min(_times_up_s(trial), default=inf) < MOST_TRAINING_S}
+    if hasty:
+        warn(
+            f"In {some(list(hasty))}, a link is cut again less than {MOST_TRAINING_S:g} s after it is let up. A real "
+            "link can take that long to train. If it does, its outages run together, or the trial is invalid."
+        )
+
+
+def _times_up_s(trial: Trial) -> Iterator[float]:
+    """How long a cable is left up between one cut and the next."""
+    ends_s: dict[tuple[int, Cable], float] = {}
+    for fault in sorted((fault for fault in trial.faults if fault.cuts), key=lambda fault: fault.at_s):
+        if fault.flap_s and fault.duration_s > sum(fault.flap_s):
+            yield fault.flap_s[1]
+        for cable in fault.cables:
+            end_s = ends_s.get((fault.at_step, cable), -inf)
+            if fault.at_s > end_s:
+                yield fault.at_s - end_s
+            ends_s[fault.at_step, cable] = max(end_s, fault.at_s + fault.duration_s)
 
 
 def confirm(plan: Plan) -> None:

@@ -8,6 +8,8 @@ from ibtestbed.fabric.topology import Cable, Port, Topology
 
 SPEEDS = ("SDR", "DDR", "QDR", "FDR", "EDR", "HDR", "NDR")
 DEFAULT_PKEY = 0x7FFF
+# How long a real link takes to train and be given back its routes. Neither bound has been measured here.
+LEAST_TRAINING_S, MOST_TRAINING_S = 2.0, 30.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,6 +47,7 @@ class Equipment:
     failover: tuple[str, ...] = ()  # The command of the role ibtestbed_failover, if the host has it or can be lent it.
     nccl: tuple[int, ...] = ()  # Its release.
     has_pyverbs: bool = False  # In the Python that jobs use.
+    has_lustre: bool = False  # Over InfiniBand: its module ko2iblnd is loaded.
     emulates_verbs: tuple[str, ...] = ()  # The command that does, on a host with no adapter.
 
 
@@ -58,10 +61,13 @@ class Scope:
     equipment: Mapping[str, Equipment] = field(default_factory=dict)
     speeds: Collection[str] = SPEEDS  # Those that a link can be set to.
     allows_managers: bool = True
+    denied: Collection[Cable] = ()  # No fault may touch these, nor send its traffic over them.
+    has_real_links: bool = False  # They take time to train.
     # Each with its reason, in words:
     lifelines: Mapping[Cable, str] = field(default_factory=dict)  # Cables that must not be cut.
     powerless: Mapping[str, str] = field(default_factory=dict)  # Hosts that may not run the InfiniBand tools.
     one_way: Mapping[str, str] = field(default_factory=dict)  # Hosts that could not enable their own port again.
+    unreliable: Mapping[str, str] = field(default_factory=dict)  # Hosts that might never run an undo.
 
     @property
     def lends_failover(self) -> bool:

@@ -7,7 +7,8 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import Field
 
 from ibtestbed.fabric.region import hops_from
-from ibtestbed.fabric.topology import Port
+from ibtestbed.fabric.scope import Scope
+from ibtestbed.fabric.topology import Cable, Port, Topology
 from ibtestbed.faults import ways
 from ibtestbed.faults.base import Ends, Fault, Ground, Site
 from ibtestbed.schema import MistakeError
@@ -20,7 +21,7 @@ class Congestion(Fault):
     """Has other hosts send to the target, for real.
 
     For a cable between switches, hosts send to each other across it. The subnet manager chooses among equal paths, so
-    the cables beside it are loaded too.
+    the cables beside it are loaded too. On a cluster, every cable on a shortest path from a sender must be allowed.
     """
 
     ways: ClassVar = (ways.FLOOD, ways.PERFTEST)
@@ -55,6 +56,8 @@ class Congestion(Fault):
         if not 0 < len(flows) <= _MOST_FLOWS:
             problem = f"needs more than {_MOST_FLOWS} flows" if flows else "is on no sender's way"
             raise MistakeError(f"{self.target!r} {problem}; name other 'senders'", "senders")
+        for sender, receiver in flows if ground.scope.ports is not None else ():
+            _require_allowed(ground.scope, sender, receiver)
         shares = Counter(sender for sender, _ in flows)
         sites = []
         for number, (sender, receiver) in enumerate(flows):
@@ -95,3 +98,31 @@ class Congestion(Fault):
             return any(one[a] + 1 + other[b] == one[switch[receiver]] for a, b in ways_across)
 
         return [(homes[s], homes[r]) for s, r in itertools.product(senders, topology.compute) if crosses(s, r)]
+
+
+def _require_allowed(scope: Scope, sender: Port, receiver: Port) -> None:
+    """A full cable holds up everyone who uses it, so a flow touches every cable on its way."""
+    flow = f"the traffic from {scope.outlets[sender].host} to {scope.outlets[receiver].host}"
+    barred = [c for c in _cables_between(scope.topology, sender, receiver) if not any(map(scope.may_change, c))]
+    if denied := [cable for cable in barred if cable in scope.denied]:
+        raise MistakeError(f"{flow} may cross {denied[0]}, which is in ibtestbed_deny; name other 'senders'", "senders")
+    if barred:
+        raise MistakeError(
+            f"{flow} may cross {barred[0]}, which the inventory does not allow; name 'senders' on the target's own "
+            "switch, or add the switches between them to ibtestbed_allow",
+            "senders",
+        )
+
+
+def _cables_between(topology: Topology, one: Port, other: Port) -> list[Cable]:
+    """The two ports' own cables, and the trunks of every shortest path between them."""
+    cables = [topology.cable_at[one], topology.cable_at[other]]
+    start, end = topology.peer(one).node, topology.peer(other).node
+    if start == end or not topology.is_switch(start) or end not in (near := hops_from(topology, start, ())):
+        return cables
+    far = hops_from(topology, end, ())
+    for cable in filter(topology.is_trunk, topology.cables):
+        ways_across = itertools.permutations(port.node for port in cable)
+        if cable.a.node in near and any(near[a] + 1 + far[b] == near[end] for a, b in ways_across):
+            cables.append(cable)
+    return cables

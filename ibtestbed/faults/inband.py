@@ -41,7 +41,8 @@ def _sites(ground: Ground, cables: Sequence[Cable]) -> list[Site] | None:
 
 
 def _from_one_host(ground: Ground, cables: Sequence[Cable], also_cut: Collection[Cable]) -> list[Site] | None:
-    able = (host for host in ground.topology.operators if host not in {*ground.scope.powerless, *ground.absent})
+    able = [host for host in ground.topology.operators if host not in {*ground.scope.powerless, *ground.absent}]
+    able.sort(key=lambda host: host in ground.scope.unreliable)
     return next(filter(None, (staged(ground, host, cables, also_cut) for host in able)), None)
 
 

@@ -6,7 +6,7 @@ from typing import Annotated, ClassVar, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from ibtestbed.errors import unknown
-from ibtestbed.fabric.scope import SPEEDS
+from ibtestbed.fabric.scope import LEAST_TRAINING_S, MOST_TRAINING_S, SPEEDS
 from ibtestbed.faults import ways
 from ibtestbed.faults.base import Ends, Fault, Ground, Site
 from ibtestbed.faults.inband import sites_in_band
@@ -14,6 +14,7 @@ from ibtestbed.faults.timing import Span
 from ibtestbed.schema import MistakeError
 
 _MOST_CYCLES = 10_000
+_MLXLINK_S = 2.0  # It sleeps this long after it has taken a port down.
 _UPPER = BeforeValidator(lambda word: word.strip().upper() if isinstance(word, str) else word)
 
 
@@ -32,10 +33,18 @@ class LinkDown(Fault):
             if scope.equipment[host].is_root and name in scope.equipment[host].programs
         }
         one_way = {host: why for host, why in scope.one_way.items() if host not in tools}
-        return [
+        sites = [
             replace(site, details={"mlxlink": tools[site.host]}) if site.host in tools and site.route == (0,) else site
             for site in sites_in_band(self, replace(ground, scope=replace(scope, one_way=one_way)), ends)
         ]
+        key, down_s = ("down", self.flap_s[0]) if self.flap_s else ("duration", self.duration)
+        if down_s < _MLXLINK_S and (slow := [site for site in sites if site.details]):
+            raise MistakeError(
+                f"{slow[0].host} must cut its port with {slow[0].details['mlxlink']}, which keeps it down for "
+                f"{_MLXLINK_S:g}s at least; give that much or more",
+                key,
+            )
+        return sites
 
 
 class LinkFlap(LinkDown):
@@ -44,7 +53,7 @@ class LinkFlap(LinkDown):
     signature: ClassVar = "`LinkDownedCounter` rises by one in each cycle"
 
     down: Annotated[Span, Field(description="the time down in each cycle")]
-    up: Annotated[Span, Field(description="the time up, which must be enough for the link to train")]
+    up: Annotated[Span, Field(description="the time up, in which the link must train; on hardware, 2s at least")]
 
     @model_validator(mode="after")
     def _is_bounded(self) -> Self:
@@ -55,6 +64,15 @@ class LinkFlap(LinkDown):
     @property
     def flap_s(self) -> tuple[float, float]:
         return self.down, self.up
+
+    def sites(self, ground: Ground, ends: Ends) -> list[Site]:
+        if ground.scope.has_real_links and self.up < LEAST_TRAINING_S and self.duration > self.down + self.up:
+            raise MistakeError(
+                f"a real link takes from {LEAST_TRAINING_S:g}s to {MOST_TRAINING_S:g}s to train, so it would not be "
+                "back before the next cut; give a longer 'up'",
+                "up",
+            )
+        return super().sites(ground, ends)
 
 
 class SwitchDown(LinkDown):
@@ -100,7 +118,10 @@ class LinkDegrade(Fault):
 
 
 class HcaReset(Fault):
-    """Takes a host's adapters off the bus, and brings them back. Every port of an adapter goes with it."""
+    """Takes a host's adapters off the bus, and brings them back. Every port of an adapter goes with it.
+
+    It is refused on a host that has Lustre's `ko2iblnd` loaded, which does not let go of an adapter.
+    """
 
     ways: ClassVar = (ways.TWIN_ADAPTER, ways.PCI)
     takes_as_target: ClassVar = "a host, or one of its ports"
@@ -121,5 +142,10 @@ class HcaReset(Fault):
             ground.equip(way, outlet.host)
             if way is ways.PCI and not outlet.pci:
                 raise ValueError(f"{end.node} is not a PCI function of its own, apart from the one that carries SSH")
+            if ground.scope.equipment[outlet.host].has_lustre:
+                raise ValueError(
+                    f"{outlet.host} has Lustre's ko2iblnd loaded, which does not let go of an adapter, so the reset "
+                    "and its undo could hang. Unmount Lustre and run `lustre_rmmod` there, or use link_down"
+                )
             sites[end.node] = Site(end, host=outlet.host, details={"adapter": end.node, "pci": outlet.pci})
         return list(sites.values())

@@ -44,8 +44,9 @@ class NodeDown(OnRank):
             raise ValueError(f"{host} runs a subnet manager; add `subnet_managers` to ibtestbed_allow")
         if not (others := [name for name in ground.topology.operators if name not in ground.absent]):
             raise ValueError(f"no host would be left to switch {host} on again")
+        switcher = min(others, key=lambda name: name in ground.scope.unreliable)
         details = {"power": list(equipment.power), "victim": host}
-        return [Site(ground.topology.job_port(host), host=others[0], details=details)]
+        return [Site(ground.topology.job_port(host), host=switcher, details=details)]
 
 
 class NodePause(OnRank):

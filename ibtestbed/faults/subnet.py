@@ -10,6 +10,7 @@ from ibtestbed.fabric.scope import DEFAULT_PKEY, Manager
 from ibtestbed.faults import ways
 from ibtestbed.faults.base import Ends, Fault, Ground, Site
 from ibtestbed.faults.inband import route_to
+from ibtestbed.faults.ways import Way
 from ibtestbed.schema import MistakeError
 
 
@@ -64,6 +65,7 @@ class PkeyRevoke(Fault):
     """Takes a host's ports out of a partition.
 
     OpenSM takes no port out of the default one, 0x7fff, so the job's IPoIB must be in another. The twin's is in 0x0010.
+    Real queue pairs use the default one, so it is refused for them. The twin's ride its IPoIB, and feel it.
     """
 
     ways: ClassVar = (ways.PARTITIONS,)
@@ -74,6 +76,14 @@ class PkeyRevoke(Fault):
         Annotated[int, BeforeValidator(_pkey), PlainSerializer(lambda key: f"{key:#06x}")] | None,
         Field(description="by default, that of the port's IPoIB interface"),
     ] = None
+
+    def way(self, ground: Ground) -> Way:
+        if ground.path == "verbs" and not all(ground.scope.equipment[node].emulates_verbs for node in ground.nodes):
+            raise ValueError(
+                "pkey_revoke would miss this job, since its queue pairs use the default partition, which OpenSM "
+                "takes no port out of. For the nearest fault that reaches it, use link_down"
+            )
+        return super().way(ground)
 
     def sites(self, ground: Ground, ends: Ends) -> list[Site]:
         topology, managers, sites = ground.topology, _managers(self, ground), []

@@ -13,6 +13,7 @@ class Way:
     programs: tuple[str, ...] = ()  # One of these must be on the host.
     paths: tuple[str, ...] = ("ip", "verbs")  # Those whose traffic it reaches.
     disturbs_cables: bool = True  # So it must keep off the SSH path.
+    outlives_its_job: bool = True  # It stays in place if all of the job's processes are killed.
     # It cannot overlap a fault of another mechanism that takes away what it must have.
     takes: tuple[str, ...] = ()
     must_have: tuple[str, ...] = ()
@@ -29,7 +30,7 @@ PORTS = Way(
     name="ibportstate",
     labs=_ALL,
     does="`ibportstate ... disable` on one end of each cable, by directed route; then `on`. A root host whose "
-    "rdma-core cannot enable its own port uses `mlxlink --port_state`",
+    "rdma-core cannot enable its own port uses `mlxlink --port_state`, whose cuts last 2 s at least",
     tested="`ibportstate` for real, on ibsim; `mlxlink` against a stand-in",
     takes=("link",),
     must_have=("link",),
@@ -92,6 +93,7 @@ PERFTEST = Way(
     does="`ib_write_bw` flows, which meet on the management network",
     tested="for real, in guests",
     programs=("ib_write_bw",),
+    outlives_its_job=False,
     disturbs_cables=False,
 )
 TWIN_MANAGER = Way(
@@ -129,8 +131,8 @@ TWIN_ADAPTER = Way(
 PCI = Way(
     name="pci",
     labs="cluster",
-    does="removes the adapter's PCI function, and rescans the bus. Its IPoIB interfaces come back only if udev or "
-    "a network manager sets them up, as the `ipoib` role has it do",
+    does="removes the adapter's PCI function, and rescans the bus below its own bridge. Its IPoIB interfaces come "
+    "back only if udev or a network manager sets them up, as the `ipoib` role has it do",
     tested="against a stand-in for sysfs",
     needs_root=True,
     takes=("link", "interface"),
@@ -142,6 +144,7 @@ SIGNAL = Way(
     does="SIGKILL or SIGSTOP to the host's rank",
     tested="for real",
     disturbs_cables=False,
+    outlives_its_job=False,
     takes=("rank",),
 )
 POWER = Way(
@@ -158,6 +161,7 @@ FLIPS = Way(
     does="emulated in the rank, just before it sends; seeded",
     tested="for real",
     disturbs_cables=False,
+    outlives_its_job=False,
     must_have=("rank",),
 )
 DRAIN = Way(

@@ -76,12 +76,11 @@ def test_a_student_behind_a_jump_host_with_a_wrong_clock_and_a_broken_line(clust
 
 @pytest.mark.slow
 @pytest.mark.alone
-def test_an_administrator_with_a_vault_in_a_slurm_job(cluster, tmp_path):
-    inventory = cluster.inventory("admin", ["node1", "node2"], ansible_become=True, ibtestbed_lease="6s")
+def test_an_administrator_with_a_vault(cluster, tmp_path):
+    inventory = cluster.inventory("admin", ["node1", "node3"], ansible_become=True, ibtestbed_lease="6s")
     inventory["all"]["vars"] |= {"ibtestbed_allow": ["leaf1", "leaf2"], "ansible_become_password": "{{ hidden }}"}
     scenarios = {
         "uplink": [fault(target="busiest", at="1s")],
-        "too-long": [fault(target="node3", duration="2h")],
         "lease": [fault(target="node3", duration="10min")],
     }
     with cluster.bench(tmp_path) as bench, cluster.bench(tmp_path / "other") as other:
@@ -97,11 +96,10 @@ def test_an_administrator_with_a_vault_in_a_slurm_job(cluster, tmp_path):
             capture_output=True,
             stdin=subprocess.DEVNULL,
         )
-        bench.env |= {"SLURM_JOB_NODELIST": "node[1,3]", "SLURM_JOB_END_TIME": str(int(time.time()) + 3600)}
         options = ["-i", bench.write("hosts.yml", inventory), "--vault-password-file", "vault", "--yes"]
         run = bench.start_run(scenarios, options, steps=150, transport={"timeout": "10min"})
 
-        bench.await_event(4, phase="effective")
+        bench.await_event(3, phase="effective")
         assert {process.uids().real for process in cluster.processes("agent.pyz watchdog")} == {0}
         assert {process.uids().real > 0 for process in cluster.processes("workloads.pyz")} == {True}
         other.write("hosts.yml", cluster.inventory("student", ["node1", "node2"]))
@@ -117,15 +115,29 @@ def test_an_administrator_with_a_vault_in_a_slurm_job(cluster, tmp_path):
         assert "which 4 adapters outside the inventory share" in output
         trials = bench.trials()
         assert (trials["uplink"]["valid"], trials["uplink"]["exposed"]) == (True, True)
-        assert "would outlast the Slurm job" in trials["too-long"]["invalid_reason"]
         assert "its lease ran out" in trials["lease"]["invalid_reason"]
-        assert list(phases(bench, 4)) == ["started", "effective", "reverted"]
-        assert not cluster.tool_calls(" node2 ibportstate .* disable"), "it is not in the job"
+        assert list(phases(bench, 3)) == ["started", "effective", "reverted"]
+        assert not cluster.tool_calls(" node2 ibportstate .* disable"), "it is not in the inventory"
 
         assert all(line.endswith(f"[m_key={M_KEY}]") for _, line in cluster.tool_calls("ibportstate .* disable"))
         written = [file for folder in (bench.out, tmp_path / "home") for file in folder.rglob("*") if file.is_file()]
         for text in [output, *(file.read_text(errors="replace") for file in written)]:
             assert not [secret for secret in (PASSWORD, M_KEY[2:], str(int(M_KEY, 0)), "sesame") if secret in text]
+
+
+@pytest.mark.slow
+def test_in_a_slurm_job_an_unguarded_host_makes_no_cut_and_no_fault_outlasts_the_job(cluster, tmp_path):
+    with cluster.bench(tmp_path) as bench:
+        bench.env |= {"SLURM_JOB_NODELIST": "node[1,3]", "SLURM_JOB_END_TIME": str(int(time.time()) + 3600)}
+        options = ["-i", bench.write("hosts.yml", cluster.inventory("student")), "--yes"]
+        scenarios = {"cut": [fault(target="node3")], "too-long": [fault("node_pause", "node3", duration="2h")]}
+        changes = cluster.tool_calls("ibportstate .* disable")
+        refusal = bench.finish(bench.start_run(scenarios, options), code=2)
+        assert "link_down might never be undone: on node3, scancel" in refusal
+        assert not bench.out.exists()
+        bench.finish(bench.start_run(scenarios, [*options, "--only", "too-long"]), code=3)
+        assert "would outlast the Slurm job" in bench.trials()["too-long"]["invalid_reason"]
+        assert cluster.tool_calls("ibportstate .* disable") == changes
 
 
 def test_with_no_sudo_the_sbatch_example_runs_a_baseline(cluster, tmp_path):

@@ -11,6 +11,8 @@ import pytest
 from ibtestbed.cli.where import Where
 from ibtestbed.engine import arming
 from ibtestbed.fabric.builtin import TOPOLOGIES
+from ibtestbed.labs.cluster.equipment import equipment
+from ibtestbed.labs.cluster.survey import survey_all
 from ibtestbed.labs.twin import lifecycle
 from tests import fabrics
 from tests.bench import eventually, fault
@@ -101,6 +103,17 @@ class TestMechanisms:
         with rig.injected("reset"):
             assert rig.sh("node1", "ls /sys/bus/pci/devices") == ""
         assert rig.sh("node1", f"ls {FUNCTION}/infiniband") == "ibsim0\n"
+        assert rig.sh("node1", "ls /sys/bus/pci/devices") == "0000:3b:00.0\n", "no other bus was rescanned"
+
+    def test_an_adapter_is_left_in_place_if_lustre_has_been_loaded_since_the_survey(self, cluster, rig):
+        cluster.as_root_on("node1", "mount -t tmpfs standin /sys/module && mkdir /sys/module/ko2iblnd")
+        try:
+            with rig.injected("reset", "ineffective"):
+                assert rig.sh("node1", f"cat {FUNCTION}/remove") == ""
+            (survey,), _ = survey_all(Where([str(cluster.folder / "hosts.json")], limit="node1").cluster().members)
+            assert equipment(rig.lab.topology, survey, ()).has_lustre
+        finally:
+            cluster.as_root_on("node1", "umount /sys/module")
 
 
 @pytest.mark.slow

@@ -111,7 +111,7 @@ def test_overlapping_cuts_share_one_host_and_end_and_can_be_undone_in_any_order(
     ],
 )
 def test_the_mechanism_on_a_cluster_suits_the_path(entry, path, way, details):
-    (planned,) = on_cluster(entry, path=path)
+    (planned,) = on_cluster(entry, path=path, allow=["spine"])
     assert (planned.way, planned.host) == (way, "gpu1")
     assert details.items() <= planned.sites[0].details.items()
 

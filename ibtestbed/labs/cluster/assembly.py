@@ -1,12 +1,13 @@
 """Makes a lab of the hosts that were surveyed."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
 from ibtestbed.errors import refuse
 from ibtestbed.labs.cluster.discovery import discover
 from ibtestbed.labs.cluster.limits import find_scope
 from ibtestbed.labs.cluster.members import Member
+from ibtestbed.labs.cluster.slurm import Allocation
 from ibtestbed.labs.cluster.survey import Survey, survey_all
 from ibtestbed.labs.inventory import Inventory
 from ibtestbed.labs.lab import Host, Lab, node_variables
@@ -24,7 +25,8 @@ class Cluster:
 
     inventory: Inventory
     members: Sequence[Member]
-    ends_at: float | None
+    job: Allocation | None
+    also_denied: Collection[str] = ()  # By hosts that --limit or the Slurm job leaves out.
 
     @property
     def on_fabric(self) -> list[Member]:
@@ -53,7 +55,7 @@ class Cluster:
             name=settings.lab,
             topology=fabric.topology,
             hosts={survey.name: _host(survey) for survey in surveys},
-            scope=find_scope(fabric.topology, surveys, fabric.masters),
+            scope=find_scope(fabric.topology, surveys, fabric.masters, self.job is not None, self.also_denied),
             inventory=self.inventory_of(surveys),
             caveats=(_IN_GUESTS,) if settings.lab == "vm" else tuple(_caveats(surveys)),
             versions=_versions(surveys),
@@ -62,7 +64,7 @@ class Cluster:
             slowness=8.0 if settings.lab == "vm" else 1.0,  # At full pace, the readings would take a guest's only core.
             is_shared=settings.lab == "cluster",
             masters=fabric.masters,
-            ends_at=self.ends_at,
+            ends_at=self.job.ends_at if self.job else None,
         )
 
 
@@ -107,7 +109,7 @@ def _why_unready(survey: Survey) -> str:
 
 def _caveats(surveys: Sequence[Survey]) -> list[str]:
     caveats = []
-    if any(port.device.startswith("ibsim") for survey in surveys for port in survey.ports):
+    if any(survey.is_simulated for survey in surveys):
         caveats.append("The hosts' adapters are simulated by ibsim.")
     if others := [s.name for s in surveys if s.job_interface and s.job_interface.port_guid is None]:
         caveats.append(f"The interface that the job used is not IPoIB on {', '.join(others)}.")

@@ -76,6 +76,7 @@ def equipment(topology: Topology, survey: Survey, masters: Collection[Port]) -> 
         manager=next(iter(managers), None),
         power=survey.member.settings.power_command if survey.member.login.is_ssh else (),
         failover=(survey.sections["python"], "-IS", _FAILOVER) if fails_over else (),
+        has_lustre=bool(survey.sections.get("lustre")),
         has_pyverbs="pyverbs" in survey.sections["job_python"].partition("\n")[2],
         nccl=tuple(map(int, nccl.groups())) if nccl else (),
     )

@@ -16,6 +16,7 @@ from ibtestbed.units import Seconds
 
 PREFIX = "ibtestbed_"
 ROLES = ("rdma", "opensm", "ipoib", "failover", "clock", "python", "influxdb", "grafana", "monitor")
+_GUID = r"0x[0-9a-fA-F]{1,16}"
 
 
 def _words(value: Any) -> Any:
@@ -29,6 +30,8 @@ def _command(value: Any) -> Any:
 
 def _target(value: Any) -> Any:
     """YAML reads a GUID with no quotes as a number."""
+    if isinstance(value, str) and re.fullmatch(_GUID, value.strip()):
+        value = int(value, 16)
     return f"{value:#018x}" if type(value) is int else value
 
 
@@ -86,12 +89,8 @@ VARIABLES = [PREFIX + name for name in Settings.model_fields]
 
 def read_settings(host: str, values: Mapping[str, Any], variables: Iterable[str]) -> Settings:
     """``variables`` are the names of all that the host has. A misspelt ``ibtestbed_deny`` must not go unseen."""
-    for name in set(variables) - set(_known()):
-        own = [each.removeprefix(PREFIX) for each in _known()]
-        if meant := difflib.get_close_matches(name.lower()[len(PREFIX) :], own, n=1, cutoff=0.75):
-            raise InputError(
-                f"In the inventory, {host} has an {unknown('variable', name, _known(), PREFIX + meant[0])}"
-            )
+    for name in filter(is_meant_as_a_setting, variables):
+        require_known(name, f"In the inventory, {host} has")
     try:
         given = {name.removeprefix(PREFIX): value for name, value in values.items() if value not in (None, "")}
         return Settings.model_validate(given)
@@ -101,7 +100,35 @@ def read_settings(host: str, values: Mapping[str, Any], variables: Iterable[str]
         raise InputError(f"In the inventory, {PREFIX}{first['loc'][0]} of {host}: {why}.") from None
 
 
+def entries_of(value: str | list[str]) -> list[str]:
+    """Those of a list of targets as it is written, in the form that Settings has them."""
+    return [_target(word.strip()) for word in _words(value)]
+
+
 @cache
-def _known() -> list[str]:
+def is_meant_as_a_setting(name: str) -> bool:
+    """Whether a name has our prefix, or is one of our settings but for a slip in the prefix."""
+    name = name.lower()
+    if re.match(r"ibtestbed($|[\W_])", name):
+        return True
+    own = [each.removeprefix(PREFIX) for each in known_variables()]
+    for at in range(min(len(name), len(PREFIX) + 3)):
+        prefix, rest = re.sub(r"[\W_]", "", name[:at]), name[at:]
+        likeness = difflib.SequenceMatcher(None, prefix, "ibtestbed").ratio()
+        if rest == "deny" and (likeness > 0.7 or prefix in ("", "ib", "ibt")):
+            return True
+        if likeness > 0.88 and difflib.get_close_matches(rest, own, n=1, cutoff=0.75):
+            return True
+    return False
+
+
+def require_known(name: str, who_has: str) -> None:
+    if name not in known_variables():
+        name = re.split(r"(?<=[:=\s])", name)[0]  # A value that has run into it may be a secret.
+        raise InputError(f"{who_has} an {unknown('variable', name, known_variables())}")
+
+
+@cache
+def known_variables() -> list[str]:
     specs = (yaml.safe_load(file.read_bytes()) for file in (paths.DATA / "roles").glob("*/meta/argument_specs.yml"))
     return [*VARIABLES, *(name for spec in specs for name in spec["argument_specs"]["main"]["options"])]

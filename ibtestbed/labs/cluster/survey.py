@@ -4,6 +4,7 @@ import ipaddress
 import itertools
 import json
 import re
+import shlex
 import sys
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +13,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
-from ibtestbed.agent import claim
+from ibtestbed.agent import claim, mounts
 from ibtestbed.fabric.scope import DEFAULT_PKEY
 from ibtestbed.fabric.status import LocalPort, parse_ibstat
 from ibtestbed.labs.cluster.members import Member
@@ -101,6 +102,10 @@ class Survey:
     @cached_property
     def ports(self) -> list[LocalPort]:
         return [port for port in parse_ibstat(self.sections["ibstat"]) if port.is_infiniband]
+
+    @property
+    def is_simulated(self) -> bool:
+        return any(port.device.startswith("ibsim") for port in self.ports)
 
     @property
     def portless(self) -> str:
@@ -198,7 +203,9 @@ def _survey(member: Member) -> Survey | str:
     chosen = member.settings.python_folder
     # The controller's own is there too where the home folder is shared.
     pythons = [f"{chosen}/bin/python"] if chosen else ["/opt/ibtestbed/venv/bin/python", sys.executable, "python3"]
-    script = Path(__file__).with_name("survey.sh").read_text()
+    given = {"mounts": Path(mounts.__file__).read_text(), "folder": member.settings.folder or ""}
+    script = "".join(f"{name}={shlex.quote(value)}\n" for name, value in given.items())
+    script += Path(__file__).with_name("survey.sh").read_text()
     # In braces, the shell reads all of it before any of its commands can take from stdin.
     arguments = ["yes" if member.root else "no", " ".join(TOOLS), *pythons]
     answer = member.login.run(["sh", "-s", *arguments], f"{{\n{script}}} 2>/dev/null </dev/null\n")

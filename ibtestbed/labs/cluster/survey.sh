@@ -1,5 +1,6 @@
 # Prints what a host has, in sections, and changes nothing. It runs as the user who logs in.
 # Arguments: "yes" if the inventory says `become`, the tools that need privilege, then the Pythons to try for jobs.
+# $mounts is the text of the agent's mounts.py, and $folder is the agent's folder if the inventory names one.
 export LC_ALL=C
 becomes=$1 tools=$2
 shift 2
@@ -21,6 +22,7 @@ section umad && [ -w /dev/infiniband/umad0 ] && echo writable
 section mads && [ -e /dev/infiniband/umad0 ] && ldconfig -p | grep -m1 libibumad.so.3
 section programs && for tool in tc ib_write_bw mlxreg mstreg mlxlink mstlink; do command -v $tool >/dev/null && echo $tool; done
 section units && systemctl list-units --plain --no-legend --state=running '*opensm@*' ibtestbed-failover.service
+section lustre && [ -e /sys/module/ko2iblnd ] && echo loaded
 section gpus && nvidia-smi -L
 section pci
 for function in /sys/bus/pci/devices/*; do
@@ -35,13 +37,20 @@ if [ "$becomes" = no ] && [ "$(id -u)" != 0 ] && [ ! -w /dev/infiniband/umad0 ] 
     for tool in $tools; do sudo -n -l "$tool" >/dev/null && sudo -n "$tool" -V >/dev/null && echo "$tool"; done
 fi
 
-section python
-for python in /usr/bin/python3 /usr/bin/python3.13 /usr/bin/python3.12 /usr/bin/python3.11 /usr/bin/python3.10 \
-    /usr/bin/python3.9 python3 "$@"; do
-    "$python" -IS -c 'import sys
+# An undo runs it with no LD_LIBRARY_PATH. One on a network mount is the last resort.
+agents_python() { env -u LD_LIBRARY_PATH "$python" -IS -c "$mounts
 assert sys.version_info >= (3, 9)
-print(sys.executable)' && break
+$1"; }
+section python
+for is_good in 'not mount_under_python()' True; do
+    for python in /usr/bin/python3 /usr/bin/python3.13 /usr/bin/python3.12 /usr/bin/python3.11 /usr/bin/python3.10 \
+        /usr/bin/python3.9 python3 "$@"; do
+        agents_python "assert $is_good; print(sys.executable)" && break 2
+    done
 done
+section python_mount && agents_python 'print(mount_under_python())'
+if [ "$becomes" = yes ] || [ "$(id -u)" = 0 ]; then parent=/var/lib; else parent=/var/tmp; fi
+section folder_mount && agents_python "print(network_mount('${folder:-$parent}'))"
 section listening && cat /proc/net/tcp /proc/net/tcp6 | awk '$4 == "0A" { sub(".*:", "", $2); print $2 }'
 
 section job_python
