@@ -1,7 +1,7 @@
 """Takes a campaign that has been read through to its report, for the command line and the Python interface alike."""
 
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -10,6 +10,7 @@ from ibtestbed.cli.campaign_file import CampaignFile
 from ibtestbed.cli.output import out
 from ibtestbed.cli.venue import Venue
 from ibtestbed.engine.resuming import Remainder, remainder
+from ibtestbed.errors import IbtestbedError
 from ibtestbed.labs.twin import requirements
 from ibtestbed.store.records import RunInfo
 from ibtestbed.store.runfolder import RunFolder
@@ -59,6 +60,7 @@ def carry_out(
     from ibtestbed.cli import results
     from ibtestbed.cli.progress import Progress
     from ibtestbed.engine import searches
+    from ibtestbed.engine.load import most_reruns
     from ibtestbed.engine.provenance import describe_run
     from ibtestbed.engine.run import Run, require_ready, sole_run
     from ibtestbed.engine.workload import fetch_models
@@ -72,7 +74,9 @@ def carry_out(
         left = _left_to_run(campaign, record, is_begun)
         if not left.trials and not searches.next_trials(record, campaign.planner):
             return results.show(record, junit)
-        influx_server.from_environment()  # A bad setting is refused before anything starts.
+        # A bad setting is refused before anything starts.
+        influx_server.from_environment()
+        most_reruns()
         try:
             with sole_run(), venue.open() as lab:
                 require_ready(plan, lab)
@@ -99,7 +103,8 @@ def carry_out(
                         Run(info, lab, record, progress).execute(trials, later, campaign.playbooks, influx)
         except BaseException:
             if started:
-                results.show(record, junit)
+                with suppress(OSError, IbtestbedError):  # The error to show is the one that stopped the run.
+                    results.show(record, junit)
             raise
         return results.show(record, junit)
 

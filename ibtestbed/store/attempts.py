@@ -12,7 +12,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from ibtestbed.campaign.plan import Trial
 from ibtestbed.fabric.topology import Port
-from ibtestbed.store.records import Event, FaultChanged, PortSample, Swept, TrialEnded
+from ibtestbed.store.records import Event, FaultChanged, PortSample, RankExited, Swept, TrialEnded
 from ibtestbed.store.trial_writer import COUNTERS, EVENTS
 
 _EVENT: TypeAdapter[Event] = TypeAdapter(Event)
@@ -33,8 +33,12 @@ class TrialRecord:
 
     @property
     def is_done(self) -> bool:
-        """Whether the trial reached its own end, and its record is whole."""
-        return _reached_its_end(self.events) and not self.events_damage and not self.counters_damage
+        """Whether the trial reached its own end, and its record is whole. A baseline's job must have succeeded."""
+        if self.events_damage or self.counters_damage or not _reached_its_end(self.events):
+            return False
+        succeeded = {event.rank for event in self.events if isinstance(event, RankExited) and event.code == 0}
+        has_hung = any(isinstance(event, TrialEnded) and event.ending == "hung" for event in self.events)
+        return not self.trial.is_baseline or (self.trial.job.vital_ranks <= succeeded and not has_hung)
 
 
 def next_attempt(trials: Path, trial: Trial) -> Path:

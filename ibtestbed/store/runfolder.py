@@ -77,12 +77,11 @@ class RunFolder:
             self.check_unused()
             raise InputError(f"Cannot make {self.path}: {error.strerror}. Give --out another folder.") from None
         for name, content in {_CAMPAIGN: campaign_text.encode(), **files}.items():
-            (self.path / name).parent.mkdir(exist_ok=True)
-            (self.path / name).write_bytes(content)
+            _write(self.path / name, content)
         if hidden:
-            hiding.write_digest(self.path / _DIGEST, hidden)
-        (draft := self.logs / _INFO).write_text(info.model_dump_json() + "\n", encoding="utf-8")
-        draft.replace(self.path / _INFO)
+            with _writing(self.path / _DIGEST):
+                hiding.write_digest(self.path / _DIGEST, hidden)
+        _write(self.path / _INFO, info.model_dump_json().encode() + b"\n")
 
     def missing(self, plan: Plan, files: Mapping[str, bytes], hidden: hiding.Values | None = None) -> list[Trial]:
         """The trials that are not done. The run must be of this very plan, which may have gained repeats."""
@@ -118,8 +117,8 @@ class RunFolder:
         return record is not None and record.is_done
 
     def note_resumption(self, info: RunInfo) -> None:
-        self.logs.mkdir(exist_ok=True)
-        with (self.path / _RESUMED).open("a", encoding="utf-8") as file:
+        with _writing(self.path / _RESUMED), (self.path / _RESUMED).open("a", encoding="utf-8") as file:
+            self.logs.mkdir(exist_ok=True)
             file.write(Resumption(started=info.started, versions=info.versions).model_dump_json() + "\n")
 
     def resumptions(self) -> list[Resumption]:
@@ -128,14 +127,11 @@ class RunFolder:
 
     def replace_campaign(self, campaign_text: str) -> None:
         """For a run that gains repeats."""
-        (draft := self.logs / _CAMPAIGN).write_text(campaign_text, encoding="utf-8")
-        draft.replace(self.path / _CAMPAIGN)
+        _write(self.path / _CAMPAIGN, campaign_text.encode())
 
     def add_trial(self, trial: Trial) -> None:
         """One that a search chose as it went, or that a resumed run needs."""
-        (self.path / _ADDED).mkdir(exist_ok=True)
-        (draft := self.path / _ADDED / "draft").write_bytes(_TRIAL.dump_json(trial) + b"\n")
-        draft.replace(draft.with_name(f"{trial.id}.json"))
+        _write(self.path / _ADDED / f"{trial.id}.json", _TRIAL.dump_json(trial) + b"\n")
 
     def start_trial(self, trial: Trial) -> TrialWriter:
         """Each call begins a further attempt."""
@@ -186,6 +182,23 @@ class RunFolder:
         if record and trial.job.is_own and (mask := Mask(self._secrets.reveal(trial).job)):
             return replace(record, events=[hiding.masked(event, mask) for event in record.events])
         return record
+
+
+@contextmanager
+def _writing(file: Path) -> Iterator[None]:
+    """The system's error for a full disk names no file."""
+    try:
+        yield
+    except OSError as error:
+        raise LabError(f"Cannot write {file}: {error.strerror}.") from None
+
+
+def _write(file: Path, content: bytes) -> None:
+    """The file appears whole, or not at all."""
+    with _writing(file):
+        file.parent.mkdir(exist_ok=True)
+        (draft := file.with_name(".draft")).write_bytes(content)
+        draft.replace(file)
 
 
 def _first_repeats(plan: Plan, count: int) -> bytes:

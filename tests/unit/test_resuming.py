@@ -106,6 +106,16 @@ def test_a_pause_between_repeats_or_in_a_baseline_adds_none(tmp_path):
     assert (left.added, left.trials) == ([], order(plan)[7:])
 
 
+@pytest.mark.parametrize("ending", ["finished", "hung"])
+def test_a_baseline_that_died_is_run_again_and_a_trial_that_died_is_a_result(tmp_path, ending):
+    plan = loaded(1, SCENARIOS[:1]).plan
+    folder = madeup.write(tmp_path, plan, *(madeup.record(t, [0.1], died_at=5, ending=ending) for t in plan.trials))
+    left = resume(folder, plan)
+    assert (left.added, left.trials) == ([], [plan.trials[0]])
+    run(folder, left.trials)
+    assert resume(folder, plan).trials == []
+
+
 def test_a_search_that_goes_on_after_a_pause_gets_one_fresh_baseline(tmp_path):
     search = {"name": "s", "faults": [fault(duration={"search": ["1s", "8s"]})], "expect": {"outcome": "completed"}}
     campaign = loaded(scenarios=[search])

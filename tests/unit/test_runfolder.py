@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from ibtestbed.errors import InputError
+from ibtestbed.errors import InputError, LabError
 from ibtestbed.report.publish import publish
 from ibtestbed.report.reading import analyse
 from ibtestbed.store import records
@@ -139,6 +139,12 @@ def test_each_resumption_is_read_back(folder):
     assert [each.started for each in folder.resumptions()] == [2000.0, 3000.0]
 
 
+def test_a_full_disk_is_named_by_the_file_that_could_not_be_written(folder):
+    (folder.path / "resumed.jsonl").symlink_to("/dev/full")
+    with pytest.raises(LabError, match=r"Cannot write .*resumed\.jsonl: No space left"):
+        folder.note_resumption(folder.info())
+
+
 def test_a_later_format_is_refused(folder):
     file = folder.path / "run.json"
     file.write_text(json.dumps(json.loads(file.read_text()) | {"format": 2}))
@@ -156,4 +162,4 @@ def test_a_run_is_not_overwritten_even_by_one_that_checked_first(folder):
 def test_a_run_with_no_trial_gives_a_report(tmp_path):
     folder = madeup.write(tmp_path, madeup.plan())
     assert publish(folder).trials == []
-    assert "0 of 2 trials were started" in (tmp_path / "report.html").read_text()
+    assert "no record of 2 of the 2 planned trials" in (tmp_path / "report.html").read_text()
