@@ -9,7 +9,7 @@ import tempfile
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ import yaml
 from ibtestbed import paths
 from ibtestbed.errors import LabError
 from ibtestbed.labs.inventory import Inventory
+from ibtestbed.labs.shell import SECRET_VARIABLES, SERVER_SECRETS
 
 Event = dict[str, Any]
 Results = list[tuple[str, dict[str, Any]]]
@@ -55,7 +56,9 @@ def _sockets() -> Iterator[str]:
 
 
 class Ansible:
-    def __init__(self, inventory: Inventory, log: Path | None) -> None:
+    def __init__(self, inventory: Inventory, log: Path | None, sees_secrets: bool = False) -> None:
+        """``sees_secrets`` is for plays that read a server's password, which an inventory may look up in a variable."""
+        self._sees_secrets = sees_secrets
         self._inventory = inventory
         self._log = log
 
@@ -113,7 +116,7 @@ class Ansible:
 
     def _write(self, text: str) -> None:
         if self._log and text:
-            with self._log.open("a", encoding="utf-8") as log:
+            with suppress(OSError), self._log.open("a", encoding="utf-8") as log:  # A full disk must not stop an undo.
                 log.write(self._inventory.without_secrets(text).replace("\r\n", "\n") + "\n")
 
     def _environment(self, folder: Path) -> dict[str, str]:
@@ -130,7 +133,9 @@ class Ansible:
         if plugin := self._inventory.connection_plugin:
             env["ANSIBLE_CONNECTION_PLUGINS"] = str(plugin.parent)
             env |= {"ANSIBLE_CONFIG": str(folder / "ansible.cfg"), "ANSIBLE_HOME": str(folder), "ANSIBLE_FORKS": "3"}
-        return env
+        # ansible-runner passes the whole environment on, and can only override it. The twin needs no secret at all.
+        withheld = SECRET_VARIABLES if plugin else () if self._sees_secrets else SERVER_SECRETS
+        return env | {name: "" for name in withheld if name in os.environ}
 
 
 def _causes(events: list[Event]) -> list[str]:

@@ -36,7 +36,9 @@ def read_cluster(inventory: Inventory, limit: str | None, job: Allocation | None
         wanted = {"hosts": [_JOB, "monitoring"] if job else GROUPS, "file": file.name, "settings": VARIABLES}
         wanted["vaults"] = list(vaults)
         try:
-            Ansible(inventory, None).play([imported("describe.yml")], {"ibtestbed_describe": wanted}, options)
+            Ansible(inventory, None, sees_secrets=True).play(
+                [imported("describe.yml")], {"ibtestbed_describe": wanted}, options
+            )
         except PlaybookError as error:
             hint = _hint(error.causes, inventory.files)
             raise InputError(f"Ansible cannot read the inventory:\n{error.causes}{hint}") from None

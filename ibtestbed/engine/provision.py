@@ -35,7 +35,7 @@ def provision(
     options = [f"--limit={GROUP}", *(f"--tags={role}" for role in roles), *(["--check"] if check else [])]
     log.parent.mkdir(parents=True, exist_ok=True)
     log.write_text("")
-    Ansible(cluster.inventory_of(surveys), log).play([imported("provision.yml")], {}, options, see)
+    Ansible(cluster.inventory_of(surveys), log, sees_secrets=True).play([imported("provision.yml")], {}, options, see)
     return changes
 
 

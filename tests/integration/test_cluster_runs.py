@@ -10,6 +10,7 @@ import pytest
 
 from ibtestbed import paths
 from tests.bench import eventually, fault
+from tests.ordering import seed_for_order
 from tests.sshcluster import JUMP, PASSWORD
 
 M_KEY = "0x5ec2e7c0ffee1234"
@@ -33,7 +34,10 @@ def test_a_student_behind_a_jump_host_with_a_wrong_clock_and_a_broken_line(clust
         bench.write("hosts.ini", "\n".join([*hosts, *(f"{key}={value}" for key, value in variables.items())]))
         scenarios = {"clock": [fault(target="node2")], "line": [fault(target="rail:1", duration="2s")]}
         run = bench.start_run(
-            scenarios, ["-i", "hosts.ini"], workload={"nodes": ["node1", "node2"], "hang_limit": "5s"}
+            scenarios,
+            ["-i", "hosts.ini"],
+            workload={"nodes": ["node1", "node2"], "hang_limit": "5s"},
+            seed=seed_for_order(*scenarios),
         )
         run.stdin.write("y\n")
         run.stdin.flush()
@@ -97,7 +101,9 @@ def test_an_administrator_with_a_vault(cluster, tmp_path):
             stdin=subprocess.DEVNULL,
         )
         options = ["-i", bench.write("hosts.yml", inventory), "--vault-password-file", "vault", "--yes"]
-        run = bench.start_run(scenarios, options, steps=150, transport={"timeout": "10min"})
+        run = bench.start_run(
+            scenarios, options, steps=150, transport={"timeout": "10min"}, seed=seed_for_order(*scenarios)
+        )
 
         bench.await_event(3, phase="effective")
         assert {process.uids().real for process in cluster.processes("agent.pyz watchdog")} == {0}

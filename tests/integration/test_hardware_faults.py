@@ -17,6 +17,7 @@ from ibtestbed.labs.twin import lifecycle
 from tests import fabrics
 from tests.bench import eventually, fault
 from tests.fabrics import equipped
+from tests.ordering import seed_for_order
 from tests.rig import Rig, lasting
 from tests.sshcluster import PASSWORD, SshCluster
 from tests.unit.test_limits import SUBNETS
@@ -124,7 +125,7 @@ def test_a_host_loses_its_power_and_the_next_trial_waits_for_it(cluster, tmp_pat
             "off": [fault("node_down", "node2", duration="1h")],
             "after": [fault("node_pause", "node2", at="0s", duration="200ms")],
         }
-        output = bench.finish(bench.start_run(scenarios, options, steps=60))
+        output = bench.finish(bench.start_run(scenarios, options, steps=60, seed=seed_for_order(*scenarios)))
         assert "It CUTS THE POWER of node2" in output
         off, after = bench.trials()["off"], bench.trials()["after"]
         assert (off["valid"], off["outcome"], off["faults"][0]["mechanism"]) == (
