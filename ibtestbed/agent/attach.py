@@ -1,10 +1,11 @@
 """The controller's line to a node: requests on stdin, and replies and spooled events on stdout.
 
-It holds no state, so after a break another one takes up the spool where this one stopped.
+It holds no state, so after a break another one takes up the spool and the outbox where this one stopped.
 """
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import shutil
@@ -22,9 +23,12 @@ _HANDOVER_S = 5.0
 
 
 class Line:
-    def __init__(self, session: Session, offset: int, is_new: bool, lease_s: float, manager: str, user: str) -> None:
+    def __init__(
+        self, session: Session, offset: int, serial: int, is_new: bool, lease_s: float, manager: str, user: str
+    ) -> None:
         self._session = session
         self._offset = offset
+        self._serial = serial
         self._lease_s = lease_s
         self._out = threading.RLock()
         if is_new and not session.path.exists():
@@ -34,6 +38,7 @@ class Line:
         self._write(b"\n" + GREETING)
         if not self._session.spool.exists():
             self._end({"over": "its agent has gone"})
+        threading.excepthook = self._fail
         threading.Thread(target=self._tail, daemon=True).start()
         commands = os.fdopen(os.open(self._session.commands, os.O_RDWR), "wb", buffering=0)
         for line in sys.stdin.buffer:
@@ -42,6 +47,8 @@ class Line:
             request = json.loads(line)
             if request["do"] == "ping":
                 self._ping(request)
+            elif request["do"] == "discard":
+                self._discard(request["before"])
             elif request["do"] == "run":
                 threading.Thread(target=self._run, args=(request,), daemon=True).start()
             elif request["do"] == "end":
@@ -61,6 +68,13 @@ class Line:
         self._forward()
         self._send({"reply": request["id"], "heard": at, "live": live})
 
+    def _discard(self, before: int) -> None:
+        """Make room in the outbox."""
+        for file in self._session.outbox.iterdir():
+            if file.name.isdigit() and int(file.name) < before:
+                file.unlink(missing_ok=True)
+        self._forward()
+
     def _run(self, request: dict[str, Any]) -> None:
         began = time.monotonic()
         code, output = steps.run(request["argv"])
@@ -71,8 +85,18 @@ class Line:
             over = not self._session.has("serve") and not self._session.has("watchdog")
             self._forward()
             if over:
-                self._end({"over": "its agent died, or its lease ran out"})
+                self._end({"over": f"its agent died, or its lease ran out{self._last_words()}"})
             time.sleep(_TAIL_S)
+
+    def _last_words(self) -> str:
+        said = self._session.log.read_text(errors="replace").strip().splitlines()
+        return f" ({self._session.log} ends: {said[-1][:200]})" if said else ""
+
+    def _fail(self, failure: threading.ExceptHookArgs) -> None:
+        try:
+            self._end({"over": f"its agent failed ({failure.exc_type.__name__}: {failure.exc_value})"})
+        finally:
+            os._exit(1)
 
     def _forward(self) -> None:
         with self._out, self._session.spool.open("rb") as spool:
@@ -80,6 +104,10 @@ class Line:
             whole, newline, _ = spool.read().rpartition(b"\n")
             self._offset += len(whole + newline)
             self._write(whole + newline)
+            with contextlib.suppress(FileNotFoundError):
+                while True:
+                    self._write((self._session.outbox / str(self._serial)).read_bytes())
+                    self._serial += 1
 
     def _send(self, message: dict[str, object]) -> None:
         self._write(json.dumps(message).encode() + b"\n")
@@ -104,6 +132,7 @@ class Line:
             for path in folder.sessions.iterdir():
                 shutil.rmtree(path, ignore_errors=True)
         session.path.mkdir()
+        session.outbox.mkdir()
         session.spool.touch()
         os.mkfifo(session.commands)
         with session.take_post("serve") as lock, held[0], held[1]:

@@ -86,6 +86,8 @@ class Session:
         self.name = name
         self.path = folder.sessions / name
         self.spool = self.path / "spool.jsonl"
+        self.outbox = self.path / "outbox"
+        self.log = self.path / "agent.log"
         self.commands = self.path / "commands"
         self._lease = self.path / "lease"
         self._ended = self.path / "ended"

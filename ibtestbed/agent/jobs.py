@@ -1,4 +1,4 @@
-"""Starts a job's ranks through the fork server, and spools what they print."""
+"""Starts a job's ranks through the fork server, and puts what they print in the outbox."""
 
 from __future__ import annotations
 
@@ -16,9 +16,9 @@ from typing import Any
 
 from . import flows, processes
 from .folder import Session, locked, wait_for
+from .outbox import Outbox, Pipes
 from .tools import ranks
 
-_LONGEST_LINE = 1 << 16
 _FIRST_LOOK_S = 0.4
 _ENOUGH_BYTES = 32_000
 
@@ -63,8 +63,9 @@ class ForkServer:
 class Rank:
     """The server kills the rank when this connection closes, so no rank outlives its agent."""
 
-    def __init__(self, session: Session, server: ForkServer, order: dict[str, Any]) -> None:
+    def __init__(self, session: Session, server: ForkServer, outbox: Outbox, order: dict[str, Any]) -> None:
         self._session = session
+        self._outbox = outbox
         self._tags = {"trial": order["trial"], "rank": order["rank"]}
         server.hold()
         self._link = server.connect()
@@ -85,10 +86,9 @@ class Rank:
         self._link.sendall(request.encode() + b"\n")
         for handle in handles:
             os.close(handle)
-        self._readers = [threading.Thread(target=self._spool, args=(pipe,), daemon=True) for pipe in (out, errors)]
-        others = [threading.Thread(target=work, daemon=True) for work in (self._await_exit, self._watch_flows)]
-        for thread in [*self._readers, *others]:
-            thread.start()
+        self._pipes = Pipes([out, errors], outbox, self._tags)
+        for work in (self._pipes.follow, self._await_exit, self._watch_flows):
+            threading.Thread(target=work, daemon=True).start()
 
     def stop(self) -> None:
         with contextlib.suppress(OSError):
@@ -97,16 +97,17 @@ class Rank:
     def freeze(self) -> None:
         """Before any rank is aborted, so that the others' stacks are of the hang and not of its end."""
         processes.signal_all(self._family(), signal.SIGSTOP)
-        self._session.emit("frozen", **self._tags)
+        self._pipes.drain()
+        self._outbox.put("frozen", **self._tags)
 
     def abort(self) -> None:
         """Python prints its threads' stacks as it dies. Children go first, one at a time, so that these do not mix."""
         for pid in reversed(self._family()):
-            self._session.emit("output", text=f"{processes.describe(pid)}\n", **self._tags)
+            self._pipes.drain(then=f"{processes.describe(pid)}\n")
             processes.signal_all([pid], signal.SIGABRT)
             processes.signal_all([pid], signal.SIGCONT)
             wait_for(lambda: not processes.is_alive(pid), 2.0)  # noqa: B023
-            self._ended.wait(0.1)  # For its last lines to be spooled.
+            self._ended.wait(0.1)  # For its last lines to be read.
 
     def _family(self) -> list[int]:
         return processes.family(self._pid) if self._pid and not self._ended.is_set() else []
@@ -118,12 +119,7 @@ class Rank:
         while sum(flow["bytes"] for flow in seen) < _ENOUGH_BYTES and not self._ended.wait(pause_s):
             pause_s *= 1.05
             if (found := flows.between_hosts(self._family(), self._rendezvous)) and found != seen:
-                self._session.emit("flows", flows=(seen := found), **self._tags)
-
-    def _spool(self, pipe: int) -> None:
-        with os.fdopen(pipe, encoding="utf-8", errors="replace") as lines:
-            for line in iter(lambda: lines.readline(_LONGEST_LINE), ""):
-                self._session.emit("output", text=line, **self._tags)
+                self._outbox.put("flows", flows=(seen := found), **self._tags)
 
     def _await_exit(self) -> None:
         code = None  # The server itself went away.
@@ -132,6 +128,5 @@ class Rank:
             ranks.enrol(self._session.folder, self._pid, self._flips)
             code = int(answers.readline())
         self._ended.set()
-        for reader in self._readers:
-            reader.join(2)
-        self._session.emit("exit", code=code, **self._tags)
+        self._pipes.close()
+        self._outbox.put("exit", code=code, **self._tags)

@@ -8,6 +8,7 @@ import queue
 import subprocess
 import threading
 import time
+import traceback
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,16 +16,25 @@ from . import guard, watchdog
 from .folder import Session
 from .injector import Injection
 from .jobs import ForkServer, Rank
+from .outbox import Outbox
 
 _RESTART_S = 10.0
 
 
 def start(session: Session, argv: list[str], keep: Sequence[int] = ()) -> subprocess.Popen[bytes]:
     """Start one of the agent's processes, out of reach of the caller's signals. It holds ``keep`` open."""
-    with (session.path / "agent.log").open("ab") as log:
+    with session.log.open("ab") as log:
         return subprocess.Popen(
             argv, stdin=subprocess.DEVNULL, stdout=log, stderr=log, cwd="/", start_new_session=True, pass_fds=keep
         )
+
+
+def _die(failure: threading.ExceptHookArgs) -> None:
+    """An agent that lacks a thread must not seem well. Its ranks die with it, and the watchdog undoes its faults."""
+    try:
+        traceback.print_exception(failure.exc_type, failure.exc_value, failure.exc_traceback)
+    finally:
+        os._exit(1)
 
 
 class Agent:
@@ -33,10 +43,12 @@ class Agent:
         self._watchdog = [*guard.outside_the_job(manager), *session.folder.command("watchdog", session.name)]
         self._obeyed: set[int] = set()
         self._server: ForkServer | None = None
+        self._outbox = Outbox(session.outbox)
         self._ranks: list[Rank] = []
         self._faults: dict[str, threading.Event] = {}
 
     def serve(self) -> None:
+        threading.excepthook = _die
         orders: queue.Queue[dict[str, Any]] = queue.Queue()
 
         def read_orders() -> None:
@@ -73,7 +85,7 @@ class Agent:
             self._server.hold()
         elif order["do"] == "launch":
             assert self._server
-            self._ranks.append(Rank(self._session, self._server, order))
+            self._ranks.append(Rank(self._session, self._server, self._outbox, order))
         elif order["do"] == "fire":
             cancelled = self._faults[order["fault"]] = threading.Event()
             threading.Thread(target=Injection(self._session, order, cancelled).fire).start()

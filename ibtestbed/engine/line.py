@@ -23,6 +23,7 @@ _PING_S = 0.25
 _RETRY_S = 0.5
 _SILENCE_S = 5.0  # After this, a connection is taken to be dead, though nothing has closed it.
 _LOGIN_S = 60.0
+_DISCARD_BYTES = 1 << 15
 _PATIENCE = 3  # Leases. Beyond the first there is no trial to save, but there are its last events to fetch.
 
 
@@ -35,7 +36,10 @@ class Line:
         self._session = session
         self._lease_s = lease_s
         self._take = take
-        self._offset = 0
+        self._offset = 0  # In the node's spool, of the next event.
+        self._serial = 0  # In its outbox, likewise.
+        self._dealt_with = 0  # How many of the outbox's events the node need not keep.
+        self._dealt_with_bytes = 0  # Since it was last told.
         self._ids = itertools.count()
         self._unanswered: dict[int, tuple[bytes, Future[Body]]] = {}
         self._guard = threading.RLock()
@@ -57,6 +61,14 @@ class Line:
             self._write(self._unanswered[number][0])
         return reply
 
+    def release(self, event: Body) -> None:
+        """It has been dealt with. A node sends only so much that has not been, which bounds the memory at both ends."""
+        if "serial" in event:
+            self._dealt_with = event["serial"] + 1
+            self._dealt_with_bytes += event["size_bytes"]
+            if self._dealt_with_bytes >= _DISCARD_BYTES:
+                self._discard()
+
     def close(self) -> None:
         """End the session. If the node cannot be told, its lease does that."""
         with self._guard:
@@ -75,11 +87,24 @@ class Line:
                 self._process.stdin.write(line)
                 self._process.stdin.flush()
 
+    def _discard(self) -> None:
+        self._dealt_with_bytes = 0
+        self._write(b'{"do": "discard", "before": %d}\n' % self._dealt_with)
+
+    def _fail(self, error: BaseException) -> None:
+        self.failure, self._is_ending = f"the line to it failed ({type(error).__name__}: {error})", True
+        if self._process:
+            hang_up(self._process)
+
     def _keep_lease(self) -> None:
-        while not self.closed.wait(_PING_S):
-            self._write(b'{"do": "ping", "id": null}\n')
-            if self._process and time.monotonic() > self._hang_up_at:
-                hang_up(self._process)
+        try:
+            while not self.closed.wait(_PING_S):
+                self._discard()
+                self._write(b'{"do": "ping", "id": null}\n')
+                if self._process and time.monotonic() > self._hang_up_at:
+                    hang_up(self._process)
+        except BaseException as error:
+            self._fail(error)
 
     def _stay_connected(self) -> None:
         try:
@@ -92,6 +117,8 @@ class Line:
                     self.failure = self.failure or f"it is unreachable ({said})"
                     return
                 time.sleep(0 if self._is_ending else _RETRY_S)
+        except BaseException as error:
+            self._fail(error)
         finally:
             with self._guard:
                 self.closed.set()
@@ -104,6 +131,7 @@ class Line:
         host = self._host
         options = {
             "offset": self._offset,
+            "serial": self._serial,
             "is_new": not self.opened.is_set(),
             "lease_s": self._lease_s,
             "manager": host.guard,
@@ -133,10 +161,13 @@ class Line:
             return
         if body.get("live") is False:
             self.failure = "its agent died, or its lease ran out"
-        if "reply" not in body:
+        if "serial" in body:
+            self._serial, body["size_bytes"] = body["serial"] + 1, len(line)
+        elif "reply" not in body:
             self._offset += len(line)
         self._take(body)
-        with self._guard:
-            if asked := self._unanswered.pop(body.get("reply", -1), None):
-                asked[1].set_result(body)
+        if body.get("reply") is not None:
+            with self._guard:
+                if asked := self._unanswered.pop(body["reply"], None):
+                    asked[1].set_result(body)
         self.opened.set()

@@ -15,7 +15,7 @@ from ibtestbed.store.records import ClockOffset
 
 @dataclass(frozen=True)
 class Message:
-    """An event from a node's spool."""
+    """An event from a node's spool or outbox."""
 
     t: float
     host: str
@@ -53,6 +53,8 @@ class Node:
         if "heard" in body:
             self.heard_until = body["heard"] - self.clock.offset_s
         elif "event" in body:
+            for piece in body.get("pieces", ()):
+                piece[0] -= self.clock.offset_s
             self._inbox.put(Message(body.pop("at") - self.clock.offset_s, self.host.name, body))
 
 
@@ -79,6 +81,16 @@ class Fleet:
     @property
     def heard_until(self) -> float:
         return min(node.heard_until for node in self.nodes.values())
+
+    def receive(self, patience_s: float) -> Message | None:
+        """The next in the inbox. Taking it lets its node send more."""
+        try:
+            message = self.inbox.get(timeout=patience_s)
+        except queue.Empty:
+            return None
+        if node := self.nodes.get(message.host):
+            node.line.release(message.body)
+        return message
 
     def is_whole(self) -> bool:
         return not any(node.line.failure or node.line.closed.is_set() for node in self.nodes.values())

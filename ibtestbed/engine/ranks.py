@@ -9,7 +9,8 @@ from ibtestbed.campaign.plan import Trial
 from ibtestbed.engine import adapters, failover, workload
 from ibtestbed.engine.clock import now
 from ibtestbed.engine.nodes import Fleet, Message
-from ibtestbed.engine.output import output_of
+from ibtestbed.engine.output import Report, output_of, thinned
+from ibtestbed.engine.printed import PrintedLine, Stream
 from ibtestbed.labs.lab import Lab
 from ibtestbed.store.records import (
     Event,
@@ -28,6 +29,9 @@ _START_LIMIT_S = 180.0  # A cold import of torch comes before the first trial's 
 _UNKNOWN_SILENCE_S = 3600.0
 _AFTER_FAILURE_S = 2.0  # For the other ranks to say what they saw.
 _LONGEST_STACK = 1 << 16
+_NOTABLE_HOLD_S = 0.5
+
+Progress = StepFinished | RequestEnded
 
 
 @dataclass(frozen=True)
@@ -61,6 +65,9 @@ class Ranks:
         self._record = record
         self._log = log
         self._outputs = [output_of(job, rank) for rank in range(len(job.nodes))]
+        self._streams = [(Stream(), Stream()) for _ in job.nodes]
+        self._held_s = [0.0] * len(job.nodes)  # How long each rank's output has waited to be read.
+        self.caveat = ""  # How the testbed bent the job's timing, if it did.
         self.running: set[int] = set()
         self.unfrozen: set[int] = set()
         self.has_failed = False
@@ -105,9 +112,14 @@ class Ranks:
         """How they end from now on is the testbed's doing."""
         self._is_over = True
 
-    def take(self, message: Message) -> StepFinished | RequestEnded | None:
-        """Returns the progress that it tells of, if any."""
+    def take(self, message: Message) -> list[Progress]:
+        """Returns the progress that it tells of."""
         body, rank = message.body, message.body["rank"]
+        if body["event"] == "output":
+            self._held_s[rank] = body["held_s"]
+            return self._take_lines(rank, self._lines_of(rank, message))
+        if body["event"] in ("exit", "frozen"):
+            self._take_lines(rank, [line for stream in self._streams[rank] for line in stream.end()])
         if body["event"] == "exit":
             self.take_exit(rank, message.t, body["code"])
         elif body["event"] == "frozen":
@@ -122,42 +134,61 @@ class Ranks:
             fabric = {adapters.INTERFACE} if self._job.carrier == "emulation" else fabric
             flows = tuple(Flow(**flow, on_fabric=flow["interface"] in fabric) for flow in body["flows"])
             self._record(RankFlows(t=message.t, rank=rank, flows=flows))
-        elif self._stacks is not None:
-            self._log(rank, body["text"])
-            self._stacks[rank] = (self._stacks.get(rank, "") + body["text"])[:_LONGEST_STACK]
-        else:
-            return self._take_line(rank, message.t, body["text"])
-        return None
+        return []
 
     def take_exit(self, rank: int, t: float, code: int | None) -> None:
         if rank not in self.running:
             return
         self.running.discard(rank)
         self.unfrozen.discard(rank)
-        if self._stacks and rank in self._stacks:
+        if self._stacks and self._stacks.get(rank):
             self._record(RankStack(t=t, rank=rank, text=self._stacks[rank]))
         self._record(RankExited(t=t, rank=rank, code=code, stopped=self._is_over and code != 0))
+        if self._held_s[rank] > _NOTABLE_HOLD_S and not self._is_over:
+            held = f"rank {rank} printed faster than it could be read, and was held up for {self._held_s[rank]:.1f} s"
+            self.caveat = self.caveat or f"{held}. Have it print less"
+            self._log(rank, f"[ibtestbed: {held}]\n")
         if code == 2 and not self._job.is_own:
             self.refusal = self.refusal or self._errors.get(rank, "").removeprefix("error: ")
         if code != 0 and not self.has_failed and rank in self._job.vital_ranks:
             self.has_failed, self.give_up_at = True, now() + _AFTER_FAILURE_S
 
-    def _take_line(self, rank: int, t: float, line: str) -> StepFinished | RequestEnded | None:
-        reports, is_logged = self._outputs[rank].read(line, t)
-        if is_logged:
-            self._log(rank, line)
+    def _lines_of(self, rank: int, message: Message) -> list[PrintedLine]:
+        streams = self._streams[rank]
+        lines = [line for t, stream, text in message.body["pieces"] for line in streams[stream].add(text, t)]
+        for stream in streams:
+            if (frame := stream.paused_frame(message.t)) and self._outputs[rank].shows_step(frame):
+                lines += stream.end()
+        return lines
+
+    def _take_lines(self, rank: int, lines: list[PrintedLine]) -> list[Progress]:
+        reports: list[Report] = []
+        if self._stacks is not None:
+            logged = [line for line, _, _ in lines]
+            self._stacks[rank] = (self._stacks.get(rank, "") + "".join(logged))[:_LONGEST_STACK]
+        else:
+            logged, read = [], self._outputs[rank].read
+            for line, t, is_frame in lines:
+                told, is_logged = read(line, t, is_frame)
+                reports += told
+                if is_logged:
+                    logged.append(line)
+        if logged:
+            self._log(rank, "".join(logged))
+        return self._take_reports(rank, thinned(reports) if self._job.is_own else reports)
+
+    def _take_reports(self, rank: int, reports: list[Report]) -> list[Progress]:
         for report in reports:
             if isinstance(report, Symptom) and report.cause == "error":
                 self._errors[rank] = report.text
             if isinstance(report, Restarted) and not self.has_failed:
                 outage_s = max((fault.duration_s for fault in self._trial.faults), default=0)
-                self.give_up_at = t + outage_s + _START_LIMIT_S * self._lab.slowness
+                self.give_up_at = report.t + outage_s + _START_LIMIT_S * self._lab.slowness
+            if isinstance(report, Progress) and not self.has_failed:
+                self.give_up_at = report.t + self._patience_s
             if not (self._is_over and isinstance(report, Symptom | Restarted)):
                 self._record(report)
-        progress = next((each for each in reports if isinstance(each, StepFinished | RequestEnded)), None)
-        if progress and not self.has_failed:
-            self.give_up_at = t + self._patience_s
-        return progress
+        return [report for report in reports if isinstance(report, Progress)]
 
     def _order(self, do: str) -> None:
         for host in self.hosts & self._fleet.nodes.keys():

@@ -44,14 +44,22 @@ class Recorder:
         self._guard = threading.Lock()
 
     @contextlib.contextmanager
-    def running(self) -> Iterator[None]:
-        """Read in the background, with every counter read once before and once after."""
+    def running(self, fail: Callable[[str, BaseException], None]) -> Iterator[None]:
+        """Read in the background, with every counter read once before and once after.
+
+        A sweep that cannot reach the fabric is left out. ``fail`` is told of any other error, which ends the reading.
+        """
         stop = threading.Event()
 
         def loop() -> None:
-            while not stop.wait(self._period_s - time.monotonic() % self._period_s):
+            try:
+                while not stop.wait(self._period_s - time.monotonic() % self._period_s):
+                    with contextlib.suppress(LabError):
+                        self._sweep(_PERFQUERY_TURNS)
                 with contextlib.suppress(LabError):
-                    self._sweep(_PERFQUERY_TURNS)
+                    self._sweep(1)
+            except BaseException as error:
+                fail("reading the fabric", error)
 
         with contextlib.closing(self._probe):
             self._sweep(1)
@@ -62,8 +70,6 @@ class Recorder:
             finally:
                 stop.set()
                 thread.join()
-                with contextlib.suppress(LabError):
-                    self._sweep(1)
 
     def busiest(self, cables: Sequence[Cable], hosts: Sequence[str]) -> Cable:
         """Over the last second or so, of those on the hosts' routes: on the others, all traffic is someone else's.

@@ -7,6 +7,7 @@ from ibtestbed.campaign.plan import Trial
 from ibtestbed.labs.lab import Lab
 
 SIGN = "will restart worker group"  # What torchrun logs.
+START_SIGN = "Starting worker group"  # Once the old workers are gone.
 # In its place on sys.path, a file of the user's cannot stand for one of the workloads'.
 _START = "import sys; sys.path[0] = sys.argv.pop(1); __import__(sys.argv.pop(1)).main()"
 

@@ -1,7 +1,6 @@
 """One trial, from the launch of its ranks until nothing of it is left."""
 
 import contextlib
-import queue
 import re
 from collections.abc import Callable
 
@@ -58,14 +57,28 @@ class TrialRun:
         self._failover = failover
         self._adapters = adapters
         self._record = record
-        self._recorder = Recorder(reader, record, lab.slowness) if reader else None
+        self._log = log
+        self._failure = ""
+        self._recorder = Recorder(reader, self.record, lab.slowness) if reader else None
         unguarded_until = lab.ends_at and lab.ends_at - lab.link_up_s
-        self._schedule = Schedule(trial, fleet, self._recorder, record, unguarded_until, lab.slowness)
-        self.ranks = Ranks(trial, lab, fleet, habit, record, log)
+        self._schedule = Schedule(trial, fleet, self._recorder, self.record, unguarded_until, lab.slowness)
+        self.ranks = Ranks(trial, lab, fleet, habit, self.record, self._write_log)
 
     @property
     def may_have_left_faults(self) -> bool:
         return self._schedule.may_be_injected
+
+    def record(self, item: Event | PortSample) -> None:
+        """For any thread. An error breaks the trial and is not raised, so that it cannot cut the clean-up short."""
+        try:
+            self._record(item)
+        except Exception as error:
+            self.fail("recording", error)
+
+    def fail(self, activity: str, error: BaseException) -> None:
+        """For any thread: end the trial as broken, since its record has a gap."""
+        said = str(error) if isinstance(error, LabError) else f"{type(error).__name__}: {error}"
+        self._failure = self._failure or f"{activity} failed ({said})"
 
     def run(self) -> TrialEnded:
         """An interrupt is recorded, and raised again once the trial is cleared away."""
@@ -74,15 +87,15 @@ class TrialRun:
         first = self._fleet.nodes[min(self._trial.job.nodes, key=self._trial.unpowered.__contains__)]
         before = _cpu_stall(first)
         began, timeouts = now(), self._count_timeouts()
-        self._record(TrialStarted(t=began, clocks={name: node.clock for name, node in self._fleet.nodes.items()}))
+        self.record(TrialStarted(t=began, clocks={name: node.clock for name, node in self._fleet.nodes.items()}))
         try:
-            with self._recorder.running() if self._recorder else contextlib.nullcontext():
+            with self._recorder.running(self.fail) if self._recorder else contextlib.nullcontext():
                 try:
                     ending = self._follow_job()
                 finally:
                     self._clean_up()
-            self._failover.record_moves(self._trial.job, self._fleet, began, self._record)
-            self._adapters.record(self._trial.job, self._fleet, self._record)
+            self._failover.record_moves(self._trial.job, self._fleet, began, self.record)
+            self._adapters.record(self._trial.job, self._fleet, self.record)
         except LabError as error:
             if isinstance(error.__context__, KeyboardInterrupt):
                 raise error.__context__ from None  # A clean-up that fails must not cancel the interrupt.
@@ -92,9 +105,17 @@ class TrialRun:
             pressure = (after[1] - before[1]) / (after[0] - before[0]) if before and after else None
             rises = [count - timeouts[name] for name, count in self._count_timeouts().items() if name in timeouts]
             figures = {"cpu_pressure": pressure, "retransmission_timeouts": sum(rises) if rises else None}
+            if self._failure and ending != "interrupted":
+                ending, reason = "broken", self._failure
             ended = TrialEnded.model_validate({"t": now(), "ending": ending, "reason": reason, **figures})
-            self._record(ended)
+            self.record(ended)
         return ended
+
+    def _write_log(self, rank: int, text: str) -> None:
+        try:
+            self._log(rank, text)
+        except Exception as error:
+            self.fail("recording", error)
 
     def _count_timeouts(self) -> dict[str, int]:
         nodes = (self._fleet.nodes[name] for name in self._trial.job.nodes if name in self._fleet.nodes)
@@ -108,16 +129,24 @@ class TrialRun:
         self.ranks.launch()
         if self.ranks.is_silent:
             self._schedule.see_launch()
-        while not self.ranks.is_done and self._fleet.is_whole():
-            self._take_next()
-            # While a line is down, silence says nothing of the job.
-            if self._fleet.heard_until > self.ranks.give_up_at and self._fleet.inbox.empty():
+        while self._is_running():
+            # While a line is down, silence says nothing of the job. Nor does it until the inbox has been read
+            # as far as it then went: a job that keeps printing never leaves it empty.
+            heard_until = self._fleet.heard_until
+            for _ in range(max(1, self._fleet.inbox.qsize())):
+                self._take_next()
+                if not self._is_running():
+                    return "finished"
+                self._schedule.send_due()
+            if heard_until > self.ranks.give_up_at:
                 if self.ranks.has_failed:
                     break
                 self._take_stacks()
                 return "hung"
-            self._schedule.send_due()
         return "finished"
+
+    def _is_running(self) -> bool:
+        return not self.ranks.is_done and self._fleet.is_whole() and not self._failure
 
     def _take_stacks(self) -> None:
         deadline = now() + _STACKS_LIMIT_S * self._lab.slowness
@@ -150,15 +179,14 @@ class TrialRun:
         return [host for host in hosts if not self._fleet.nodes[host].line.closed.is_set()]
 
     def _take_next(self) -> None:
-        try:
-            message = self._fleet.inbox.get(timeout=0.05)
-        except queue.Empty:
+        if not (message := self._fleet.receive(0.05)):
             return
         if message.body["event"] == "fault":
             if (change := self._schedule.take(message)) and change.phase == "effective":
                 self._mourn(change)
-        elif message.body["trial"] == self._trial.id and (progress := self.ranks.take(message)):
-            self._schedule.see_progress(progress)
+        elif message.body["trial"] == self._trial.id:
+            for progress in self.ranks.take(message):
+                self._schedule.see_progress(progress)
 
     def _mourn(self, change: FaultChanged) -> None:
         """A host with no power cannot report that its rank has ended."""
