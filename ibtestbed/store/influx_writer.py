@@ -62,8 +62,13 @@ class InfluxWriter:
         while is_taking or self._waiting:
             if self._waiting:
                 body = "\n".join(self._waiting.popleft() for _ in range(min(_BATCH, len(self._waiting))))
-                if not (is_taking := is_taking and self._send(body)):
-                    self._spool.put(body)
+                try:
+                    if not (is_taking := is_taking and self._send(body)):
+                        self._spool.put(body)
+                except Exception as error:  # Were this thread to die, points would pile up unsent and uncounted.
+                    if not self.refused:
+                        self._warn(f"InfluxDB will lack some points, which could be neither sent nor kept: {error}")
+                    self.refused += body.count("\n") + 1
             elif not (kept := self._spool.oldest()):
                 return
             elif is_taking := self._send(kept):

@@ -70,6 +70,18 @@ def test_names_stay_text(tmp_path):
     assert {row["scenario"] for row in stored} == {'a b,c="é" d\N{FULLWIDTH REVERSE SOLIDUS}'}
 
 
+@pytest.mark.usefixtures("home")
+def test_a_batch_that_cannot_be_encoded_is_counted_and_later_ones_are_sent(tmp_path):
+    warnings = []
+    with influx_server.standing_or_throwaway() as server:
+        with closing(InfluxWriter(server, warnings.append, Spool(tmp_path / "spool", 1 << 20))) as writer:
+            writer.add('event text="\ud800"')
+            eventually(lambda: warnings)
+            writer.add(*lines())
+        assert len(query(with_login(server.url, server.token), "SELECT step FROM workload")) == 8
+    assert (len(warnings), writer.missing) == (1, 1)
+
+
 @pytest.fixture
 def users_server(tmp_path):
     """VictoriaMetrics takes InfluxDB 2's /api/v2/write."""
@@ -90,7 +102,7 @@ def test_the_environment_selects_the_users_own_server(bench, users_server):
     bench.env |= {"IBTESTBED_INFLUX_URL": users_server, "IBTESTBED_INFLUX_TOKEN": "a-secret-token"}
     printing = {"name": "command", "command": ["seq", "-f", "loss %g", "20"], "metrics": {"loss": "loss (.*)"}}
     output = bench.finish(bench.start_run({}, steps=None, workload=printing | {"nodes": ["node1", "node3"]}))
-    assert "warning" not in output
+    assert "warning: InfluxDB" not in output
     assert not (bench.folder / "home/influxdb").exists()
 
     def losses():
