@@ -135,6 +135,7 @@ def test_every_panel_variable_and_annotation_gets_its_data(viewer):
     assert {"leaf1:1", "leaf1:2"} <= ports("fabric", "Errors, discards and refused P_Keys")
     assert "leaf1:1" in ports("campaign", "Errors, and links going down")
     assert max(values("fabric", "Waiting to send")) > 0
+    assert 0.3 < max(values("fabric", "Time spent waiting")) < 2, "a point may hold more than its own second"
     assert len(values("fabric", "$node")) == 10
     for board in ("fabric", "campaign"):
         assert 20e6 < max(values(board, "Sent by each node", node="node1")) < 80e6, "its link carries 50 Mb/s"

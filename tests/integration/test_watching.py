@@ -8,9 +8,10 @@ from contextlib import contextmanager
 
 import pytest
 
+from ibtestbed.labs.twin.layout import RATE_SCALE
 from ibtestbed.store import influx_server
 from tests import fabrics
-from tests.bench import Bench, eventually, query, with_login
+from tests.bench import Bench, eventually, fault, query, with_login
 
 UPLINK = "ibportstate -D 0,1,1 6 {} >/dev/null"
 
@@ -93,6 +94,21 @@ def test_doctor_names_one_cause_live_and_from_what_the_tools_print(twin):
     # The host that it looks from first is on this switch.
     sh(twin, "for port in 3 1 2; do ibportstate -t 50 -D 0,1,2,5 $port disable >/dev/null || true; done", "sm2")
     assert doctor(twin, "--for", "1s") == [("slow_link", "leaf1:2", "node2:1"), ("switch_down", "spine1")]
+
+
+@pytest.mark.slow
+@pytest.mark.alone
+def test_the_twin_counts_waiting_in_the_tick_that_its_run_records(twin):
+    jam = fault("congestion", "node1", at="1s", duration="3s", load="100%")
+    twin.finish(twin.start_run({"jam": [jam]}, steps=140))
+    trial = twin.trials()["jam"]
+    assert "congestion" in {each["kind"] for each in trial["detections"]}
+    samples = [
+        each for each in twin.lines(int(trial["id"][:3]), "counters.jsonl") if "port_xmit_wait" in each["counters"]
+    ]
+    [tick_s] = {each["tick_s"] for each in samples}
+    assert tick_s * 1e9 == pytest.approx(0.32)
+    assert 1.5 < max(each["counters"]["port_xmit_wait"] for each in samples) * tick_s * RATE_SCALE < 10
 
 
 def test_the_monitor_follows_a_dead_host_a_reset_and_a_new_lid_and_resets_only_when_asked(twin):

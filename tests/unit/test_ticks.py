@@ -10,6 +10,7 @@ from ibtestbed.fabric import builtin
 from ibtestbed.fabric.sweep import Reading, Sweep
 from ibtestbed.fabric.ticks import Ticks
 from ibtestbed.fabric.topology import Port
+from ibtestbed.labs.twin.counters import added
 from ibtestbed.store.influx_points import PortPoints
 from ibtestbed.store.records import PortSample
 
@@ -61,6 +62,11 @@ def test_a_twins_run_keeps_its_tick_and_one_without_counted_4_ns():
 
     for tick_s, way in [(0.32e-9, stored), (4e-9, lambda reading: stored(reading, exclude={"tick_s"}))]:
         assert [is_congested(TWIN, "4xHDR", share / tick_s / 4000, way) for share in (0.55, 0.65)] == [False, True]
+
+
+def test_the_twins_waiting_is_still_counted_once_32_bits_are_full():
+    assert added("PortCounters.PortXmitWait", 2**32 - 10, 500, 4) == 500
+    assert added("PortCounters.PortXmitData", 2**32 - 10, 500, 4) == 2**32 - 1
 
 
 def test_influxdb_gets_the_tick_in_real_time():

@@ -29,6 +29,17 @@ class Traffic:
         return gains
 
 
+def added(name: str, held: int, amount: int, width_bytes: int) -> int:
+    """A counter sticks at its maximum, but for PortXmitWait, which begins again as if it had been reset.
+
+    Hardware with so short a tick has 64 bits for it. ibsim has 32, which a long campaign would fill.
+    """
+    most = (1 << 8 * width_bytes) - 1
+    if name.endswith(".PortXmitWait") and held + amount >= most:
+        return amount % most
+    return min(held + amount, most)
+
+
 class Counters:
     """Adds to what ibsim holds, so that ``perfquery -R`` and ibsim's own count of MADs both stand."""
 
@@ -97,7 +108,7 @@ class Counters:
             owed = self._owed.pop(port)
             for name, (_, width) in mad.COUNTERS.items():
                 if (amount := owed[name.partition(".")[2]]) > 0:
-                    values.append((port, name, min(held[port][name] + amount, 256**width - 1)))
+                    values.append((port, name, added(name, held[port][name], amount, width)))
             for counter, amount in owed.items():
                 self.add(port, counter, min(amount, 0))  # A counter never falls, so later packets make up for it.
         self._simulator.set_counters(values)
