@@ -1,5 +1,6 @@
 """Gives each armed fault its time and its cables, and follows it until it is undone."""
 
+import secrets
 from collections.abc import Callable
 
 from ibtestbed.campaign.plan import Trial
@@ -34,6 +35,7 @@ class Schedule:
         self._record = record
         self._unguarded_until = unguarded_until
         self._slowness = slowness
+        self._attempt = secrets.token_hex(3)  # A trial may be run again, and a watchdog undoes each name once.
         self._numbers = {self._name(number): number for number in range(len(trial.injections))}
         # When each rank finished each step that a fault waits for.
         self._awaited: dict[int, dict[int, float]] = {fault.at_step: {} for fault in trial.faults}
@@ -130,4 +132,4 @@ class Schedule:
         return change
 
     def _name(self, number: int) -> str:
-        return f"{self._trial.id}-f{number}"
+        return f"{self._trial.id}-{self._attempt}-f{number}"
