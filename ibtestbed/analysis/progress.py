@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 Floats = NDArray[np.float64]
 
 SLOW_STEP = 3  # Baseline medians.
+_LEAST_SLOW_STEP_S = 0.01  # A shorter wait is any busy machine's.
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,8 @@ def throughput_per_s(trial: Progress, baseline: Progress | None) -> float:
 
 def availability(trial: Progress, baseline: Progress) -> float:
     horizon = horizon_s(trial, baseline)
-    useful_s = float(np.minimum(trial.step_times_s, SLOW_STEP * baseline.median_step_s).sum())
+    slow_s = max(SLOW_STEP * baseline.median_step_s, _LEAST_SLOW_STEP_S)
+    useful_s = float(np.minimum(trial.step_times_s, slow_s).sum())
     # A job that finishes before its baseline was not unavailable for the rest.
     spare_s = horizon - trial.end_s if trial.completed else 0.0
     return min(1.0, (useful_s + spare_s) / horizon)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from ibtestbed.analysis.conclusions import summarise
 from ibtestbed.analysis.summary import Summary
+from ibtestbed.errors import LabError
 from ibtestbed.report.page import render, trial_drawer
 from ibtestbed.report.reading import digests, resumed
 from ibtestbed.store.runfolder import REPORT, SUMMARY, RunFolder
@@ -22,5 +23,8 @@ def publish(folder: RunFolder) -> Summary:
 
 def _replace(file: Path, text: str) -> None:
     draft = file.with_name(f".{file.name}")
-    draft.write_text(text, encoding="utf-8")
-    draft.replace(file)
+    try:
+        draft.write_text(text, encoding="utf-8")
+        draft.replace(file)
+    except OSError as error:
+        raise LabError(f"Cannot write {file}: {error.strerror}.") from None

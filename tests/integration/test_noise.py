@@ -1,5 +1,6 @@
 """Runs beside other busy programs, and runs that cannot go on."""
 
+import json
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -7,7 +8,7 @@ from contextlib import contextmanager
 import psutil
 import pytest
 
-from tests.bench import fault
+from tests.bench import eventually, fault
 
 PAIR = {"nodes": ["node1", "node2"]}
 SPIN = "import time\nend = time.monotonic() + 600\nwhile time.monotonic() < end: pass"
@@ -70,3 +71,29 @@ def test_subnet_managers_that_die_in_a_trial_are_not_blamed_on_its_fault(bench):
         process.kill()
     bench.finish(run, code=3)
     assert "no subnet manager answered" in bench.trials()["cut"]["invalid_reason"]
+
+
+def run_with_load_on_faulted_trials(bench, run):
+    """The loops run from the start of each attempt at a faulted trial until its end."""
+
+    def is_faulted_trial_running():
+        files = [file for file in bench.out.glob("trials/*/events.jsonl") if "baseline" not in file.parent.name]
+        return any(b'"trial_ended"' not in file.read_bytes()[-2000:] for file in files)
+
+    while run.poll() is None:
+        eventually(lambda: is_faulted_trial_running() or run.poll() is not None, 600)
+        with busy_loops():
+            eventually(lambda: not is_faulted_trial_running() or run.poll() is not None, 600)
+    bench.finish(run)
+    return json.loads((bench.out / "summary.json").read_text())
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("seed", range(1, 11))
+def test_load_on_only_the_faulted_trials_is_never_claimed_as_an_effect(bench, seed):
+    bench.env["IBTESTBED_RERUNS"] = ""
+    scenarios = {"unused-cable": [fault(target="node4:2")]}
+    run = bench.start_run(scenarios, steps=100, workload=PAIR, repeats=3, seed=seed)
+    summary = run_with_load_on_faulted_trials(bench, run)
+    assert [trial["disturbed"] for trial in summary["trials"] if trial["faults"]] == [True] * 3
+    assert {effect["verdict"] for effect in summary["effects"]} <= {"not_shown", "too_few"}
