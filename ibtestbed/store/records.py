@@ -254,7 +254,6 @@ class LoadMeasured(Timed):
     span_s: float
     cores: int  # Those that the run may use.
     foreign_cores: float  # On average.
-    busiest: str = ""  # The name of the other program that used most, if it can be seen.
 
 
 class TrialEnded(Timed):
