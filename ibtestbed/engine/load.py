@@ -6,12 +6,14 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
 import psutil
 
 from ibtestbed import paths
 from ibtestbed.engine.clock import now
 from ibtestbed.errors import InputError
+from ibtestbed.labs.lab import Lab
 from ibtestbed.slot import Slot
 from ibtestbed.store.records import LoadMeasured
 
@@ -35,13 +37,14 @@ class _Reading:
 
 
 class LoadMeter:
-    """The run's own processes descend from the controller, its lab or its private InfluxDB.
+    """The run's own processes are the controller, its lines to the nodes, its lab and its private InfluxDB.
 
     All other time that the cores were not idle is foreign. That takes in programs that cannot be seen from a
     container, and time that a hypervisor gave to another guest.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, lab: Lab) -> None:
+        self._line_programs = {Path(word).name for host in lab.hosts.values() for word in host.shell.enter[:1]}
         self._cores = sorted(os.sched_getaffinity(0))
         holders = (Slot(file.parent).holder() for file in paths.home().glob("*/holder.json"))
         self._roots = {os.getpid(), *(holder["pid"] for holder in holders if holder)}
@@ -96,7 +99,7 @@ class LoadMeter:
         return _Reading(now(), sum(core.idle + core.iowait + core.irq + core.softirq for core in cores), own_s)
 
     def _adopt_new_processes(self) -> None:
-        """Each is looked at once, which keeps the meter cheap on a machine with many."""
+        """Most are looked at once, which keeps the meter cheap on a machine with many."""
         pids = set(psutil.pids())
         self._own = {pid: process for pid, process in self._own.items() if pid in pids}
         parents: dict[psutil.Process, int] = {}
@@ -104,8 +107,20 @@ class LoadMeter:
             with contextlib.suppress(psutil.Error):
                 process = psutil.Process(pid)
                 parents[process] = process.ppid()
-        self._seen = pids
-        while ours := [each for each, parent in parents.items() if each.pid in self._roots or parent in self._own]:
+        while ours := [each for each, parent in parents.items() if self._is_own(each, parent)]:
             for process in ours:
                 self._own[process.pid] = process
                 del parents[process]
+        # A child of the controller may not have become its program yet, so it and its children are asked again.
+        undecided = {each.pid for each, parent in parents.items() if parent == os.getpid()}
+        while more := {each.pid for each, parent in parents.items() if parent in undecided} - undecided:
+            undecided |= more
+        self._seen = pids - undecided
+
+    def _is_own(self, process: psutil.Process, parent: int) -> bool:
+        """The controller may be a notebook, which has other children too."""
+        if process.pid in self._roots or parent != os.getpid():
+            return process.pid in self._roots or parent in self._own
+        with contextlib.suppress(psutil.Error):
+            return process.name() in self._line_programs
+        return False

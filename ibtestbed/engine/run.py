@@ -110,7 +110,7 @@ class Run:
         self._healthy: set[Cable] | None = None
         self._master: int | None = None
         self._most_reruns = most_reruns()
-        self._meter = None if lab.is_shared else LoadMeter()  # A cluster's nodes have cores of their own.
+        self._meter = None if lab.is_shared else LoadMeter(lab)  # A cluster's nodes have cores of their own.
         self._is_busy = False
         self._proven: set[Job] = set()  # Each has completed a baseline.
 
