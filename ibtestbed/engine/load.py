@@ -68,13 +68,16 @@ class LoadMeter:
         return self.measure()
 
     @contextlib.contextmanager
-    def running(self, take: Callable[[LoadMeasured], None]) -> Iterator[None]:
+    def running(self, take: Callable[[LoadMeasured], None], fail: Callable[[str, Exception], None]) -> Iterator[None]:
         """Measure in the background, and once more at the end."""
         stop = threading.Event()
 
         def loop() -> None:
-            while not stop.wait(_PERIOD_S):
-                take(self.measure())
+            try:
+                while not stop.wait(_PERIOD_S):
+                    take(self.measure())
+            except Exception as error:
+                fail("measuring the machine's load", error)
 
         self._last = self._read()
         thread = threading.Thread(target=loop, daemon=True)

@@ -1,7 +1,7 @@
 """Runs a plan's trials on a lab, one after another."""
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager, nullcontext
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
@@ -226,12 +226,10 @@ class Run:
                 if influx and line:
                     influx.add(line)
 
-            run = TrialRun(
-                trial, self._lab, fleet, self._failover, self._adapters, reader, self._habit(trial), record, writer.log
-            )
+            habit = self._habit(trial)
+            run = TrialRun(trial, self._lab, fleet, self._failover, self._adapters, reader, habit, record, writer.log)
             try:
-                with self._meter.running(record) if self._meter else nullcontext():
-                    ended = run.run()
+                ended = run.run(self._meter)
             finally:
                 if run.may_have_left_faults:
                     self._watcher.begin("undoing faults")
@@ -242,6 +240,8 @@ class Run:
             influx.add(*finding_lines(self._info, recorded))
         if trial.is_baseline and run.ranks.refusal:
             raise InputError(f"The workload of {trial.id} cannot run: {run.ranks.refusal}.")
+        if run.ranks.caveat:
+            self._watcher.warn(f"In trial {trial.id}, {run.ranks.caveat}.")
         if ended.reason:
             self._watcher.warn(f"Trial {trial.id} is invalid: {ended.reason}.")
         return self._review(recorded) if recorded and not ended.reason else _Attempt(ended.reason)

@@ -8,6 +8,7 @@ from ibtestbed.campaign.plan import Trial
 from ibtestbed.engine.adapters import Adapters
 from ibtestbed.engine.clock import now
 from ibtestbed.engine.failover import Failover
+from ibtestbed.engine.load import LoadMeter
 from ibtestbed.engine.nodes import Fleet, Node
 from ibtestbed.engine.ranks import Habit, Ranks
 from ibtestbed.engine.reader import Reader
@@ -80,7 +81,7 @@ class TrialRun:
         said = str(error) if isinstance(error, LabError) else f"{type(error).__name__}: {error}"
         self._failure = self._failure or f"{activity} failed ({said})"
 
-    def run(self) -> TrialEnded:
+    def run(self, meter: LoadMeter | None) -> TrialEnded:
         """An interrupt is recorded, and raised again once the trial is cleared away."""
         ending: Ending = "interrupted"
         reason = ""
@@ -89,7 +90,10 @@ class TrialRun:
         began, timeouts = now(), self._count_timeouts()
         self.record(TrialStarted(t=began, clocks={name: node.clock for name, node in self._fleet.nodes.items()}))
         try:
-            with self._recorder.running(self.fail) if self._recorder else contextlib.nullcontext():
+            with (
+                self._recorder.running(self.fail) if self._recorder else contextlib.nullcontext(),
+                meter.running(self.record, self.fail) if meter else contextlib.nullcontext(),
+            ):
                 try:
                     ending = self._follow_job()
                 finally:
