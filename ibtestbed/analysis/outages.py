@@ -35,7 +35,9 @@ def _silence_s(timeline: Timeline, fault: FaultHistory, cable: Cable) -> float:
 def _silences(fault: PlannedFault) -> bool:
     if fault.kind in ("blackhole", "packet_loss", "corruption"):
         return bool(fault.parameters["rate"] == 1)
-    return fault.kind in ("link_down", "link_flap", "switch_down", "partition", "pkey_revoke", "hca_reset")
+    if fault.kind == "pkey_revoke":  # A key that the user chose may be of a partition that the job is not in.
+        return fault.parameters.get("pkey") is None
+    return fault.kind in ("link_down", "link_flap", "switch_down", "partition", "hca_reset")
 
 
 def with_outages(trials: Sequence[TrialSummary]) -> list[TrialSummary]:

@@ -13,7 +13,7 @@ from ibtestbed.labs.twin import lifecycle
 def test_bad_input_exits_2_before_anything_starts(bench, command):
     text = (paths.DATA / "campaigns/demo.yml").read_text().replace("rate: 5%", "rate: 140%")
     (bench.folder / "bad.yml").write_text(text)
-    assert "bad.yml, line 15: rate: '140%' is more than the whole" in bench.call(command, "bad.yml", code=2)
+    assert "bad.yml, line 16: rate: '140%' is more than the whole" in bench.call(command, "bad.yml", code=2)
     assert [file.name for file in bench.folder.iterdir()] == ["bad.yml"]
 
 

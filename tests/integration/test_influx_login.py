@@ -1,5 +1,6 @@
 """The private InfluxDB, as its owner and as a second user of the machine. Being that user takes root."""
 
+import contextlib
 import errno
 import os
 import signal
@@ -55,7 +56,11 @@ def counted(server):
 
 
 def processes(folder):
-    return [each for each in psutil.Process().children(recursive=True) if each.as_dict(["cwd"])["cwd"] == str(folder)]
+    found = []
+    for each in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            found += [each] if each.cwd() == str(folder) else []
+    return found
 
 
 def test_a_second_user_can_neither_read_nor_write_nor_drop(folder):

@@ -54,7 +54,7 @@ class Node:
         return subprocess.run(argv, input=json.dumps([step]), capture_output=True, text=True)
 
     def attach(self):
-        options = {"offset": 0, "is_new": True, "lease_s": 60, "manager": "none", "user": "me"}
+        options = {"offset": 0, "serial": 0, "is_new": True, "lease_s": 60, "manager": "none", "user": "me"}
         return self._start([*self._login, *self._agent, "attach", "s", json.dumps(options)])
 
     def cut_off_home(self):
