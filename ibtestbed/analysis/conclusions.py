@@ -61,7 +61,7 @@ def _tell_of_absent(absent: Sequence[Trial], planned: int) -> list[str]:
     more = f" and {len(absent) - _MOST_NAMED} more" if len(absent) > _MOST_NAMED else ""
     return [
         f"There is no record of {len(absent)} of the {planned} planned trials: {names}{more}. "
-        "The run stopped early, or a folder is gone."
+        "Either the run stopped early, or their folders were removed."
     ]
 
 

@@ -34,6 +34,8 @@ def disturbance(timeline: Timeline) -> str | None:
     """What spoilt them, if anything did. Only the time that the measures cover counts."""
     if (used := foreign_cores(timeline)) is None:
         return None
+    if timeline.failure and timeline.failure.cause == "error" and not len(timeline.progress.finished_s):
+        return None  # It could not start, so it has no timings.
     loads, end_s = timeline.loads, timeline.progress.end_s
     taken = [cores_taken(load, len(timeline.trial.job.nodes)) for load in loads]
     of_all = f"of the machine's {loads[0].cores} cores"

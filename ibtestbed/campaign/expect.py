@@ -1,6 +1,6 @@
 """A scenario's ``expect``: what must hold in every valid repeat."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from decimal import Decimal
 from typing import Literal
@@ -67,7 +67,7 @@ def _number(text: str) -> float:
     return float(number)
 
 
-def _bounds(location: tuple[str, ...], bound: Bound) -> Iterator[Expectation]:
+def _bounds(location: tuple[str, ...], bound: Bound) -> list[Expectation]:
     parse: Callable[[str], float] = _number
     if location[0] in ("accuracy", "availability"):
         parse = _share
@@ -75,13 +75,17 @@ def _bounds(location: tuple[str, ...], bound: Bound) -> Iterator[Expectation]:
         parse = _seconds
     if bound.min is None and bound.max is None:
         raise MistakeError("a bound needs 'min' or 'max'", *location)
+    found = []
     for test, text in bound:
         if text is not None:
             try:
                 value = _number(text.removesuffix("x")) if text.endswith("x") else parse(text)
             except ValueError as error:
                 raise MistakeError(str(error), *location, test) from None
-            yield Expectation(".".join(location), "min" if test == "min" else "max", value, text.endswith("x"))
+            found.append(Expectation(".".join(location), "min" if test == "min" else "max", value, text.endswith("x")))
+    if found[0].relative == found[-1].relative and float(found[0].value) > float(found[-1].value):
+        raise MistakeError(f"'min' is {bound.min} and 'max' is {bound.max}, so nothing could pass", *location)
+    return found
 
 
 class Expect(Section):

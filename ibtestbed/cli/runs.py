@@ -34,14 +34,16 @@ def compare(
     from ibtestbed.store.runfolder import RunFolder
 
     one, other = RunFolder(first), RunFolder(second)
-    found = comparison.compare([one.info(), other.info()], analyse(one), analyse(other))
+    summaries = analyse(one), analyse(other)
+    found = comparison.compare([one.info(), other.info()], *summaries)
     if as_json:
         out.print(json.dumps(asdict(found), indent=2))
     else:
         results.show_comparison(found)
     if check and found.gaps:
         raise LabError(f"The check cannot pass over what was not measured. {found.gaps[0]}")
-    if check and not found.rows:
+    faulted = [{trial.search or trial.title for trial in each.trials if trial.faults} for each in summaries]
+    if check and (not found.rows or (any(faulted) and faulted[0].isdisjoint(faulted[1]))):
         raise InputError("The runs have no scenario in common, so there is nothing to check.")
     raise typer.Exit(int(check and any(row.verdict == "worse" for row in found.rows)))
 

@@ -17,6 +17,9 @@ _FUNCTION_ADVICE = (
     "The cable has a link. If this is a virtual function, give it GUIDs and the policy Follow or Up, "
     "and see that the subnet manager has virtualization enabled."
 )
+_MARKED_BAD = "port_rcv_remote_physical_errors"
+_UNJUDGED = ("port_rcv_switch_relay_errors", "vl15_dropped")
+_UPSTREAM_ADVICE = "The bad cable is further upstream. Run `ibqueryerrors` on the whole fabric, and find PortRcvErrors."
 _SILENT_ADVICE = "Find the node with `ibnetdiscover`, beyond the last port of that route. Check that it has not hung."
 
 
@@ -29,6 +32,8 @@ def judge(snapshot: Snapshot) -> Verdict:
     said = {(each.kind, each.where) for each in now}
     counted = (each for each in _of_counters(snapshot, usual) if (each.kind, each.where) not in said)
     findings = totals.join_ends(causes([*now, *counted]), counts, snapshot.switches)
+    if not any(each.kind == "bit_errors" for each in findings):
+        findings += _from_upstream(snapshot)
     twice = {port: own for port, own in counts.items() if port in snapshot.earlier}
     old = totals.totals(topology, twice, usual)
     odd = peers.odd_links(topology, {cable: topology.rate(cable) for cable in topology.cables})
@@ -89,11 +94,33 @@ def _of_counters(snapshot: Snapshot, usual: int) -> Iterator[Finding]:
     yield from totals.rises(snapshot.topology, gains)
 
 
+def _recent(snapshot: Snapshot, counter: str) -> dict[Port, int]:
+    """The ports at which it has counted enough to tell: in all, or between two readings."""
+    counts = {
+        port: increase(snapshot.earlier.get(port, {}).get(counter, 0), reading.counters.get(counter, 0))
+        for port, reading in snapshot.ports.items()
+        if port.number != ALL_PORTS
+    }
+    return {port: count for port, count in counts.items() if count >= errors.LEAST_TOTAL}
+
+
+def _from_upstream(snapshot: Snapshot) -> list[Finding]:
+    """A switch that has begun to forward a damaged packet marks its end, and every later port counts that."""
+    if not (counts := _recent(snapshot, _MARKED_BAD)):
+        return []
+    port = max(counts, key=counts.__getitem__)
+    evidence = f"{counts[port]:,} packets reached {port} already marked as damaged, by {_MARKED_BAD}"
+    return [Finding.at("bit_errors", (port,), evidence, _UPSTREAM_ADVICE)]
+
+
 def _notes(snapshot: Snapshot, usual: int) -> Iterator[str]:
     topology, readings = snapshot.topology, snapshot.ports
     if snapshot.ethernet:
         yield f"Of the hosts' ports, {snapshot.ethernet:,} cannot be judged: they are in Ethernet mode"
     yield from unused_ports(topology, readings)
+    for counter in _UNJUDGED:
+        if ports := list(_recent(snapshot, counter)):
+            yield f"{counter} is not judged, since it rises on healthy fabrics too. It has counted at {listed(ports)}"
     if snapshot.recovered:
         yield f"These ports were not up at first, and were later: {listed(snapshot.recovered)}"
     if unknown := [port for port, each in readings.items() if each.rate and not rates.gigabits(each.rate)]:

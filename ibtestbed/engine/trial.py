@@ -88,7 +88,8 @@ class TrialRun:
         first = self._fleet.nodes[min(self._trial.job.nodes, key=self._trial.unpowered.__contains__)]
         before = _cpu_stall(first)
         began, timeouts = now(), self._count_timeouts()
-        self.record(TrialStarted(t=began, clocks={name: node.clock for name, node in self._fleet.nodes.items()}))
+        clocks = {name: node.clock for name, node in self._fleet.nodes.items()}
+        self.record(TrialStarted(t=began, clocks=clocks, trial=self._trial.id))
         try:
             with (
                 self._recorder.running(self.fail) if self._recorder else contextlib.nullcontext(),

@@ -14,6 +14,7 @@ from ibtestbed.fabric.terminal import Stream, streams
 
 # Wherever one of these stands in a line, the line is a known tool's, and has something to judge.
 _COUNTED = re.compile(r"\[\w++ ==|== \d++[ \]]|GUID \S++ port \w++:|#warn: |ports have errors")
+_NOT_UP = re.compile(r"\b(?:Down|Init|Initializing|Initialize|Armed|Polling|Disabled)\b", re.IGNORECASE)
 _TELLING = re.compile(
     rf'{_COUNTED.pattern}|\] ==\(|\)==>|"[SHR]-[0-9a-fx]{{16}}"|\b(?:SW|CA) ++\d++ ++\d++ 0x'
     r"|\bPort \d++:$|\b(?:State|Physical state|phys state):\s|Infiniband device '|/ports/\d++/(?:state|counters/)"
@@ -78,11 +79,13 @@ class Capture:
         return self.listing.flaw() or next(iter(self._flaws), "")
 
     def hidden_errors(self) -> str:
-        """Why there are errors that a tool has counted and that were not read, if there are."""
+        """Why there are faults that a tool has shown and that were not read, if there are."""
         if missing := sum(run.missing for _, run in self.error_lists):
             return f"a summary counts ports with errors, and the lines of {missing:,} of them were not read"
         if lines := [line for line in self.unread if _COUNTED.search(line.text)]:
             return f"a line of error counters was not understood ({lines[0]})"
+        if lines := [line for line in self.unread if _NOT_UP.search(line.text)]:
+            return f"a line about a port that is not up was not understood ({lines[0]})"
         return ""
 
     def _read_stream(self, stream: Stream, file: str) -> bool:

@@ -205,7 +205,7 @@ def _throughput(summary: Summary, trials: list[TrialSummary]) -> str:
 
 def _cost(summary: Summary, valid: list[TrialSummary], digests: Mapping[str, Digest]) -> Iterator[str]:
     if count := sum(trial.met_nothing for trial in valid):
-        yield f"No fault could touch the job{_some(count, len(valid))}, so none is charged with any time."
+        yield f"The job was out of the faults' reach{_some(count, len(valid))}, so they are charged nothing."
     trials = [trial for trial in timed(valid) if not trial.met_nothing and trial.stall_s is not None]
     if dead := [trial for trial in trials if not trial.finished]:
         share = _throughput(summary, dead)

@@ -7,6 +7,7 @@ from typing import Literal
 from ibtestbed.analysis.effects import MEASURES
 from ibtestbed.analysis.outages import with_outages
 from ibtestbed.analysis.summary import BreakingPoint, Effect, Summary, TrialSummary
+from ibtestbed.campaign.plan import BASELINE
 
 BLUE, RED, GREY = "#1f6fb2", "#c8372d", "#9aa5b1"
 _COLOURS = (BLUE, "#e0a020", "#2a9d78", "#7b4fa3", RED, "#5a6673")
@@ -85,7 +86,7 @@ def dose_responses(summary: Summary) -> Iterator[Plot]:
 def _dose(summary: Summary, points: list[TrialSummary]) -> str | None:
     """A fault's own number, before one of the job's."""
     keys = [key for key in points[0].params if all(type(point.params[key]) in (int, float) for point in points)]
-    of_job = summary.by_id[points[0].baseline_id].params
+    of_job = {key for trial in summary.trials if trial.scenario == BASELINE for key in trial.params}
     varied = [key for key in reversed(keys) if len({point.params[key] for point in points}) > 1]
     return min(varied, key=of_job.__contains__, default=None)
 

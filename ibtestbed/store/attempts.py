@@ -12,7 +12,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from ibtestbed.campaign.plan import Trial
 from ibtestbed.fabric.topology import Port
-from ibtestbed.store.records import Event, FaultChanged, PortSample, RankExited, Swept, TrialEnded
+from ibtestbed.store.records import Event, FaultChanged, PortSample, RankExited, Swept, TrialEnded, TrialStarted
 from ibtestbed.store.trial_writer import COUNTERS, EVENTS
 
 _EVENT: TypeAdapter[Event] = TypeAdapter(Event)
@@ -65,6 +65,7 @@ def read_trial(trials: Path, trial: Trial, ports: Container[Port]) -> TrialRecor
         return None
     number, name, events, damage = chosen
     samples, counters_damage = _read_counters(trials / name, events, ports)
+    damage = damage or _inconsistency(trial, events, samples, f"trials/{name}/{EVENTS}")
     if damage:
         events = _without_orphans(events)
     if not events:
@@ -104,6 +105,21 @@ def read_lines(
     return records, ""
 
 
+def _inconsistency(trial: Trial, events: list[Event], samples: list[PortSample], name: str) -> str:
+    """What shows that sound lines were lost, doubled or brought from elsewhere, if anything does."""
+    starts = [event for event in events if isinstance(event, TrialStarted)]
+    if len(starts) > 1:
+        return f"{name} has the start of more than one trial"
+    if starts and starts[0].trial not in (None, trial.id):
+        return f"{name} is the record of another trial, {starts[0].trial}"
+    swept = {event.sweep for event in events if isinstance(event, Swept)}
+    # A run that was killed may have written its last sweep's samples, and not the event that follows them.
+    last = max(swept, default=0)
+    if lost := {sample.sweep for sample in samples if 0 < sample.sweep < last} - swept:
+        return f"{name} has lost lines: it lacks {len(lost):,} of the sweeps that the counters tell of"
+    return ""
+
+
 def _without_orphans(events: list[Event]) -> list[Event]:
     """What a fault did after its start cannot be placed if the line of that start is lost."""
     started = {event.fault for event in events if isinstance(event, FaultChanged) and event.phase == "started"}
@@ -126,7 +142,7 @@ def _read_counters(folder: Path, events: list[Event], ports: Container[Port]) ->
     swept = {event.sweep for event in events if isinstance(event, Swept)}
     lost = swept - {sample.sweep for sample in samples}
     if lost and not damage:
-        damage = f"{name} ends at line {len(samples)}, and lacks {len(lost):,} of the trial's {len(swept):,} sweeps"
+        damage = f"{name} lacks {len(lost):,} of the trial's {len(swept):,} sweeps"
     return samples, damage
 
 

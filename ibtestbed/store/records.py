@@ -68,6 +68,7 @@ class ClockOffset(Record):
 class TrialStarted(Timed):
     event: Literal["trial_started"] = "trial_started"
     clocks: dict[str, ClockOffset]
+    trial: str | None = None  # Its ID.
 
 
 class Routing(Timed):

@@ -20,7 +20,7 @@ def test_jobs_that_fail_hang_and_crash_leave_nothing_and_spoil_nothing(bench):
     bench.call("lab", "up")
     outage = [fault(duration="10min")]
     scenarios = {
-        "times-out": {"faults": outage, "transport": {"timeout": "2s"}, "expect": {"recovery_s": {"max": 100}}},
+        "times-out": {"faults": outage, "transport": {"timeout": "2s"}, "expect": {"accuracy": {"max": 1}}},
         "hangs": {"faults": outage, "workload": {"hang_limit": "3s"}},
         "crashes": outage,
         "after": HARMLESS,
@@ -41,7 +41,7 @@ def test_jobs_that_fail_hang_and_crash_leave_nothing_and_spoil_nothing(bench):
     assert causes == {"times-out": "collective_timeout", "hangs": None, "crashes": "killed", "after": None}
     assert [" in main" in stack for stack in trials["hangs"]["stacks"].values()] == [True] * 4
     assert "Timed out" in "".join(log.read_text() for log in bench.out.glob("trials/002-*/logs/*"))
-    assert "recovery_s is null; expected at most 100" in output
+    assert "accuracy is null; expected at most 1" in output
     assert "hit no cable that carried the job's traffic" in output
     assert bench.is_healthy()
     eventually(lambda: not bench.processes("workloads.pyz") and not bench.processes("agent.pyz"))

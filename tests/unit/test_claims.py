@@ -8,7 +8,7 @@ import pytest
 
 from ibtestbed.analysis.comparison import compare
 from ibtestbed.campaign.load import load
-from ibtestbed.errors import LabError
+from ibtestbed.errors import InputError, LabError
 from ibtestbed.fabric import retries
 from ibtestbed.fabric.topology import Port
 from ibtestbed.labs.twin.lifecycle import scope
@@ -281,3 +281,26 @@ def test_a_gap_in_the_record_is_named_and_no_gate_passes_over_it(harm, bench):
         assert "In 005-cut-r2, link_down on leaf1:5 may or may not have met" in warnings(summary)
     if harm == "folder-gone":
         assert "005-cut-r2" in bench.call("compare", "whole", "run", "--check", code=3)
+
+
+def test_a_sweep_whose_first_baseline_is_gone_is_still_reported(tmp_path):
+    folder = madeup.study(tmp_path)
+    shutil.rmtree(tmp_path / "trials/001-baseline-r1")
+    assert publish(folder).effects_of["cut (duration=3s)"]["availability"].repeats == 2
+
+
+def test_a_record_that_was_copied_from_another_trial_is_a_gap(tmp_path):
+    plan = planned()
+    made = madeup.record(plan.trials[1], STEADY, [cut()])
+    made.events[0] = made.events[0].model_copy(update={"trial": "009-other-r1"})
+    assert "the record of another trial, 009-other-r1" in analyse(madeup.write(tmp_path, plan, made)).gaps[1]
+
+
+def test_runs_that_share_only_their_baselines_pass_no_check(bench):
+    folders = [madeup.study(bench.folder / name, name, repeats=1).path for name in ("one", "other")]
+    assert "no scenario in common" in bench.call("compare", *folders, "--check", code=2)
+
+
+def test_bounds_that_nothing_could_pass_are_refused():
+    with pytest.raises(InputError, match="nothing could pass"):
+        planned(expect="{stall_s: {min: 5, max: 2}}")

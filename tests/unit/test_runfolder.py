@@ -86,8 +86,8 @@ def swept(tmp_path):
         (lambda lines: [lines[0].replace(b"leaf1", b"leafX"), *lines[1:]], 131, ", line 1 is damaged"),
         (lambda lines: [lines[0].replace(b"rcv", b"rcw"), *lines[1:]], 131, ", line 1 is damaged"),
         (lambda lines: [*lines[:30], lines[30][:20]], 30, ", line 31 is cut short"),
-        (lambda lines: lines[:24], 24, " ends at line 24, and lacks 9 of the trial's 11 sweeps"),
-        (lambda lines: [], 0, " ends at line 0, and lacks 11 of the trial's 11 sweeps"),
+        (lambda lines: lines[:24], 24, " lacks 9 of the trial's 11 sweeps"),
+        (lambda lines: [], 0, " lacks 11 of the trial's 11 sweeps"),
         (None, 0, " is missing"),
     ],
 )

@@ -298,3 +298,14 @@ def test_a_name_map_may_be_utf_16_and_its_unreadable_line_is_named(cli):
 def test_a_million_blank_lines_are_passed_over(cli, filler):
     """In quadratic time, this would take hours."""
     assert cli.found(saved("host-ash") + filler * 500_000 + ibstatus(2) + filler * 500_000) != []
+
+
+def test_a_port_that_is_down_in_lines_that_were_not_understood_leaves_no_verdict(cli):
+    code, said = cli.call("doctor", ibstatus(1), "CA 'mlx5_1'\n\t\tState: Down\n\t\tPhysical state: Polling\n" + MASTER)
+    assert (code, "a port that is not up was not understood" in said) == (2, True)
+
+
+def test_packets_that_arrive_marked_as_damaged_point_upstream_and_unjudged_counters_are_named(cli):
+    data = cli.data(errors("[PortRcvRemotePhysicalErrors == 50000] [VL15Dropped == 9000]"))
+    assert [(each["kind"], "upstream" in each["advice"]) for each in data["findings"]] == [("bit_errors", True)]
+    assert "vl15_dropped is not judged" in " ".join(data["notes"])

@@ -85,3 +85,16 @@ def test_methods_say_only_what_is_known_to_have_happened(stored):
     assert "resumed at 2026-12-29 09:27 UTC" in text
     assert "from the other side of a pause, 27 min apart" in text
     assert "not shuffled" in text
+
+
+@pytest.mark.parametrize(
+    ("change", "said"),
+    [(lambda lines: [*lines[:40], *lines[70:]], "has lost lines"), (lambda lines: lines * 2, "more than one trial")],
+    ids=["lines-lost", "doubled"],
+)
+def test_events_of_sound_lines_that_do_not_add_up_are_a_gap(stored, change, said):
+    folder = stored("first-release")
+    file = folder.path / "trials/002-cut-r1/events.jsonl"
+    file.write_bytes(b"".join(change(file.read_bytes().splitlines(keepends=True))))
+    summary = analyse(folder)
+    assert (summary.trials[1].valid, said in summary.gaps[0]) == (False, True)
