@@ -136,7 +136,8 @@ def _outcomes(trials: list[TrialSummary], job: Job) -> Iterator[str]:
     for outcome, cause in dict.fromkeys((trial.outcome, trial.cause) for trial in trials):
         ended = [trial for trial in trials if (trial.outcome, trial.cause) == (outcome, cause)]
         steps = median(values(ended, "steps"))
-        after = f" after {steps:.0f} {job.unit}s" if steps and not ended[0].finished else ""
+        about = "a median of " * (len(set(values(ended, "steps"))) > 1)
+        after = f" after {about}{steps:.0f} {job.unit}s" if steps and not ended[0].finished else ""
         ranks = " or ".join(map(str, sorted(set(values(ended, "cause_rank")))))
         why = f": {_CAUSES[cause].format(ranks)}" if cause else ""
         verb = "completed, but only by restarting" if outcome == "restarted" else outcome
@@ -231,9 +232,9 @@ def _recoveries(trials: list[TrialSummary], of_all: int) -> Iterator[str]:
             time = ("a median of " if len(alike) > 1 else "") + show_seconds(median(values(alike, "recovery_s")))
             early = ", with the fault still in place" if all(map(_recovered_in_place, alike)) else ""
             well = "on time again" if serves else "back at its usual pace"
-            yield f"It was {well}, and stayed so, {time} after the injection{early}{some}."
+            yield f"It recovered{some}: it was {well} {time} after the injection{early}, and stayed so."
         elif status == "unaffected":
-            well = "It was as timely as" if serves else "It fell no further behind than"
+            well = "It was as timely as" if serves else "It kept the pace of"
             yield f"{well} a healthy job{some}."
         elif status == "censored":
             yield f"It ended before it was seen to recover{some}."
@@ -242,7 +243,10 @@ def _recoveries(trials: list[TrialSummary], of_all: int) -> Iterator[str]:
 def _result(summary: Summary, trials: list[TrialSummary], job: Job) -> Iterator[str]:
     if lost := [base - own for own, base in baseline_pairs(summary, trials, "accuracy") if own != base]:
         change = f"{abs(median(lost)) * 100:.1f} points {'below' if median(lost) > 0 else 'above'}"
-        yield f"Its accuracy was {change} the baseline's{_some(len(lost), len(trials))}."
+        if len(trials) == 1:
+            yield f"Its accuracy was {change} the baseline's."
+        else:
+            yield f"Its accuracy changed{_some(len(lost), len(trials))}, to a median of {change} the baseline's."
     results = _RESULTS.get(job.workload, "final weights")
     for integrity, sentence in _INTEGRITY.items():
         if count := sum(trial.integrity == integrity for trial in trials):

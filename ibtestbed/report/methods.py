@@ -102,7 +102,7 @@ def _load(summary: Summary) -> str:
     disturbed = sum(trial.valid and trial.disturbed for trial in summary.trials)
     return (
         f"In the median trial, other programs used {median(cores):.2f} cores. {disturbed} of {len(summary.trials)} "
-        "trials were disturbed in their last attempt, and give no timing to any claim."
+        "trials were disturbed in their last attempt. Such a trial gives no timing to any claim."
     )
 
 
