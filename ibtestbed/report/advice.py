@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from math import ceil
 
 from ibtestbed.analysis.statistics import LEAST_REPEATS
-from ibtestbed.analysis.summary import BreakingPoint, Summary, TrialSummary
+from ibtestbed.analysis.summary import BreakingPoint, Saving, Summary, TrialSummary
 from ibtestbed.campaign.plan import Plan
 from ibtestbed.fabric import retries
 from ibtestbed.units import show_figure, show_seconds
@@ -156,18 +156,20 @@ def _on_silence(summary: Summary, trials: Sequence[TrialSummary]) -> Iterator[Ad
 
 def on_protections(summary: Summary) -> Iterator[Advice]:
     """Those that this run showed to work."""
+    rescues: dict[str, list[Saving]] = {}
     for each in summary.savings:
-        benefits = []
         if each.rescued:
-            count = sum(trial.valid for trial in summary.by_title[each.title])
-            some = f" in {each.rescued} of {count} repeats" if count > 1 else ""
-            benefits.append(f"the job finished with it{some}, where it died with no protection")
+            rescues.setdefault(each.protection, []).append(each)
+    for protection, own in rescues.items():
+        trials = sum(trial.valid for each in own for trial in summary.by_title[each.title])
+        count = f"in {sum(each.rescued for each in own)} of {trials} trials, " * (trials > 1)
+        text = f"Use {protection} against such a fault: {count}the job finished with it, and died with no protection."
+        yield Advice(text, [title for each in own for title in (each.title, each.unprotected_title)])
+    for each in summary.savings:
         if each.estimate and each.low is not None and each.high is not None and each.low > 0:
             interval = f"{show_seconds(each.low)} to {show_seconds(each.high)}"
-            benefits.append(f"it saved {show_seconds(each.estimate)} ({interval})")
-        if benefits:
-            text = f"Use {each.protection} against the fault of {summary.by_title[each.title][0].scenario}: "
-            yield Advice(f"{text}{', and '.join(benefits)}.", [each.title, each.unprotected_title])
+            text = f"In {each.title}, {each.protection} saved {show_seconds(each.estimate)} ({interval})."
+            yield Advice(text, [each.title, each.unprotected_title])
 
 
 def on_repeats(summary: Summary) -> str:

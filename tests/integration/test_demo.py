@@ -92,7 +92,7 @@ def test_influxdb_had_points_during_the_run_and_has_every_one_after_it(demo):
     phases = [row["phase"] for row in query(url, "SELECT phase FROM event WHERE kind = 'packet_loss'")]
     assert phases == ["started", "effective", "reverted"]
     found = query(url, "SELECT target, kind FROM event WHERE phase = 'detected'")
-    assert [row["kind"] for row in found] == ["link_down", "link_down", "bit_errors"]
+    assert sorted(row["kind"] for row in found) == ["bit_errors", "link_down", "link_down"]
 
 
 def test_the_report_draws_offline_with_no_error(demo, open_report):

@@ -97,3 +97,18 @@ def test_load_on_only_the_faulted_trials_is_never_claimed_as_an_effect(bench, se
     summary = run_with_load_on_faulted_trials(bench, run)
     assert [trial["disturbed"] for trial in summary["trials"] if trial["faults"]] == [True] * 3
     assert {effect["verdict"] for effect in summary["effects"]} <= {"not_shown", "too_few"}
+
+
+@pytest.mark.soak
+def test_beside_busy_loops_a_cut_is_disturbed_or_as_available_as_on_a_quiet_machine(bench):
+    def cuts(name):
+        bench.out = bench.folder / name
+        bench.finish(bench.start_run({"cut": [fault()]}, steps=150, workload=PAIR, repeats=3))
+        return [trial for trial in json.loads((bench.out / "summary.json").read_text())["trials"] if trial["faults"]]
+
+    quiet = cuts("quiet")
+    with busy_loops():
+        busy = cuts("busy")
+    assert not any(trial["disturbed"] for trial in quiet)
+    for calm, loaded in zip(quiet, busy, strict=True):
+        assert loaded["disturbed"] or loaded["availability"] == pytest.approx(calm["availability"], abs=0.05)
