@@ -24,7 +24,7 @@ def test_it_is_the_end_of_the_stall_however_short_that_is(stall_s):
 
 def test_a_stall_no_longer_than_the_baselines_own_is_no_harm():
     baseline = [0.02] * 300 + [0.056] + [0.02] * 99
-    assert measure([0.02] * 100 + [0.048] + [0.02] * 299, baseline).recovery_status == "unaffected"
+    assert measure([0.02] * 100 + [0.048, 0.04, 0.04] + [0.02] * 297, baseline).recovery_status == "unaffected"
 
 
 def test_a_machine_that_drifts_after_the_undo_does_not_prolong_it():
