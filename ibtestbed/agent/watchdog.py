@@ -78,7 +78,7 @@ def _watch(session: Session) -> list[threading.Thread]:
     while True:
         # Read before the journal is listed: an injector writes its entry first, and checks the lease after.
         live = session.is_live()
-        # A trial that is run again gives its faults the same names, so one that is over is forgotten.
+        # A fault that is over is forgotten, so that one fired later under its name is undone too.
         for journal in [each for each in deadlines if not each.exists()]:
             del deadlines[journal]
             workers.pop(journal, None)

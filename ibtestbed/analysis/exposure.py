@@ -74,8 +74,10 @@ def met_nothing(timeline: Timeline, topology: Topology, fault: FaultHistory) -> 
 
     It asks more than that the fault was not exposed, since a job that is idle for the moment can still be cut off.
     """
-    if "effective" not in fault.phases_s or fault.is_too_late or _has_no_strength(fault.plan):
-        return "effective" in fault.phases_s
+    if "effective" not in fault.phases_s:
+        return False
+    if _has_no_strength(fault.plan):
+        return True
     # What these do is not confined to their cables.
     if fault.plan.kind in ("congestion", "sm_down") or fault.plan.kind not in KINDS:
         return False

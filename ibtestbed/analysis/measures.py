@@ -25,14 +25,12 @@ def summarise_trial(timeline: Timeline, baseline: Timeline | None, topology: Top
     is_known = own.is_known and (baseline is None or baseline.progress.is_known)
     result = integrity(Result.of(timeline), Result.of(baseline) if baseline else None)
     met = _faults_that_met(timeline, topology, timeline.outcome == "completed" and result != "diverged")
-    of_met = iter(recovery.recoveries(timeline, baseline, met) if baseline and reference else [Recovery()] * len(met))
+    recoveries = recovery.recoveries(timeline, baseline, met) if baseline and reference else {}
     verdicts = Verdicts(timeline.cases, timeline.faults, met, timeline.origin)
     faults = []
     for fault in timeline.faults:
         is_harmless = fault.is_under_job and fault not in met
-        own_recovery = (
-            next(of_met) if fault in met else recovery.UNAFFECTED if is_harmless and reference else Recovery()
-        )
+        own_recovery = recovery.UNAFFECTED if is_harmless and reference else recoveries.get(fault, Recovery())
         exposed = is_exposed(timeline, topology, fault)
         faults.append(_summarise_fault(fault, own_recovery, exposed, is_harmless, verdicts))
     exposures = [fault.exposed for fault in faults]

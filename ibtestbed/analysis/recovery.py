@@ -99,10 +99,10 @@ def _worst_lag(excess: Floats) -> float:
     return float((lag - np.minimum.accumulate(lag)).max())
 
 
-def recoveries(timeline: Timeline, baseline: Timeline, met: Sequence[FaultHistory]) -> list[Recovery]:
+def recoveries(timeline: Timeline, baseline: Timeline, met: Sequence[FaultHistory]) -> dict[FaultHistory, Recovery]:
     """One for each of the faults that ``met`` the job. A fault answers for the job until the next one starts."""
     if not met:
-        return []
+        return {}
     own, starts_s = timeline.progress, sorted(fault.phases_s["started"] for fault in met)
     judge: _Judge
     if timeline.requests and baseline.requests:
@@ -126,7 +126,7 @@ def recoveries(timeline: Timeline, baseline: Timeline, met: Sequence[FaultHistor
                 break
         return found
 
-    return [recovery(fault) for fault in met]
+    return {fault: recovery(fault) for fault in met}
 
 
 def _recovery_in(stretch: _Stretch, fault: FaultHistory, undone_s: float) -> Recovery:

@@ -35,7 +35,7 @@ class Schedule:
         self._record = record
         self._unguarded_until = unguarded_until
         self._slowness = slowness
-        self._attempt = secrets.token_hex(3)  # A trial may be run again, and a watchdog undoes each name once.
+        self._attempt = secrets.token_hex(3)  # A trial may be run again, and its attempts share no fault.
         self._numbers = {self._name(number): number for number in range(len(trial.injections))}
         # When each rank finished each step that a fault waits for.
         self._awaited: dict[int, dict[int, float]] = {fault.at_step: {} for fault in trial.faults}

@@ -43,8 +43,11 @@ def on_outages(summary: Summary) -> Iterator[Advice]:
             fatal.setdefault((trial.cause, _is_own(trial), *settings), []).append(trial)
     for own in fatal.values():
         outage_s = max(trial.outage_s or 0.0 for trial in own)
-        tell = _on_queue_pairs if own[0].transport["path"] == "verbs" else _on_tcp
-        yield Advice(" ".join(tell(summary, own[0], outage_s)), _titles(own))
+        if own[0].transport["path"] == "verbs":
+            sentences = _on_queue_pairs(summary, own[0], outage_s)
+        else:
+            sentences = _on_tcp(own[0], outage_s)
+        yield Advice(" ".join(sentences), _titles(own))
 
 
 def _is_own(trial: TrialSummary) -> bool:
@@ -64,7 +67,7 @@ def _on_queue_pairs(summary: Summary, trial: TrialSummary, outage_s: float) -> I
     timeout, count = trial.transport["ib_timeout"], trial.transport["retry_count"]
     timeout = retries.PRESETS[retries.DEFAULT_PRESET] if timeout is None else timeout
     count = retries.MOST_RETRIES if count is None else count
-    budget_s, silence_s = retries.budget_s(timeout, count), outage_s * _OUTAGE_MARGIN + _LINK_UP_S
+    budget_s, silence_s = retries.budget_s(timeout, count), _with_margin(outage_s)
     killed = f"An outage of {show_figure(outage_s)} s killed the job"
     if trial.cause == "retries_exceeded":
         yield f"{killed} with ib_timeout {timeout} and retry_count {count}, a budget of {show_seconds(budget_s)}."
@@ -94,7 +97,7 @@ def _on_queue_pairs(summary: Summary, trial: TrialSummary, outage_s: float) -> I
         yield f"In this run, ib_timeout {line.ib_timeout} with retry_count {line.retry_count} did survive it."
 
 
-def _on_tcp(_: Summary, trial: TrialSummary, outage_s: float) -> Iterator[str]:
+def _on_tcp(trial: TrialSummary, outage_s: float) -> Iterator[str]:
     yield f"An outage of {show_figure(outage_s)} s killed the job, which gave up after {_its_timeout(trial)}."
     if outage_s > _TCP_GIVES_UP_S:
         yield "No timeout waits that out, since TCP itself gives up after about 15 minutes."
@@ -103,9 +106,13 @@ def _on_tcp(_: Summary, trial: TrialSummary, outage_s: float) -> Iterator[str]:
         yield "TCP doubles its wait at each try, so traffic can start again long after the link does."
 
 
+def _with_margin(outage_s: float) -> float:
+    return outage_s * _OUTAGE_MARGIN + _LINK_UP_S
+
+
 def _wait_s(fault_s: float) -> int:
     """How long a job may be silent, if its transport backs off all through a fault."""
-    silence_s = fault_s * _OUTAGE_MARGIN + _LINK_UP_S
+    silence_s = _with_margin(fault_s)
     return ceil(silence_s + min(silence_s, _LONGEST_BACK_OFF_S) + 1)
 
 
