@@ -21,6 +21,7 @@ from ibtestbed.clock import now
 from ibtestbed.engine.session import RunSetup
 from ibtestbed.errors import IbtestbedError, InputError, LabError
 from ibtestbed.jobs import workload_of
+from ibtestbed.jobs.builtin import fetch_hub_model
 from ibtestbed.jobs.transport import CAVEATS
 from ibtestbed.labs.emulation.requirements import require_linux
 from ibtestbed.labs.provider import Session
@@ -128,8 +129,10 @@ def _ready_lab(campaign: PlannedCampaign, trials: Sequence[Trial], observer: Obs
         raise LabError(f"Another run is using {paths.home()}. Wait for it, or set IBTESTBED_HOME to another folder.")
     with lock, campaign.provider.open(campaign.description) as lab:
         campaign.provider.require_ready(lab, campaign.plan)
-        for job in dict.fromkeys(trial.job for trial in trials):
-            workload_of(job).prepare(lab)
+        if lab.is_local:  # Its hosts share Hugging Face's cache with the controller, and cannot reach the hub.
+            jobs = {trial.job for trial in trials}
+            for model in sorted({model for job in jobs for model in workload_of(job).hub_models()}):
+                fetch_hub_model(model)
         radius = blast_radius(campaign.plan, lab)
         if radius.lines and not observer.confirm(radius):
             raise InputError("The faults were not agreed to. Nothing was touched.")
@@ -245,6 +248,7 @@ class TrialLoop:
     ) -> None:
         self._info = info
         self._influx = influx
+        self._points = PortPoints(info.plan.topology)
         self._observer = observer
         self._folder = folder
         self._reruns = reruns
@@ -277,7 +281,7 @@ class TrialLoop:
 
     def _attempt(self, session: Session, trial: Trial) -> _Outcome:
         with session.prepared(trial) as run_trial, closing(self._folder.start_trial(trial)) as writer:
-            sink = _Sink(self._info, trial, writer, self._influx, self._observer)
+            sink = _Sink(self._info, trial, writer, self._influx, self._points, self._observer)
             run_trial(sink)
         if sink.problem:
             self._observer.warn(f"Trial {trial.id} is invalid: {sink.problem}.")
@@ -306,11 +310,9 @@ class _Sink:
     trial: Trial
     writer: TrialWriter
     influx: InfluxWriter | None
+    points: PortPoints
     observer: Observer
     problem: str = "the lab recorded no end of it"
-
-    def __post_init__(self) -> None:
-        self._points = PortPoints(self.info.plan.topology)
 
     def log(self, rank: int, text: str) -> None:
         self.writer.log(rank, text)
@@ -321,7 +323,7 @@ class _Sink:
         self.writer.write(item)
         line: str | None
         if isinstance(item, PortSample):
-            line = self._points.line(item.port, item.reading())
+            line = self.points.line(item.port, item.reading())
         else:
             line = to_line(self.info, self.trial, item)
             self.observer.see(item)

@@ -1,6 +1,5 @@
 """One live trial, from the launch of its ranks until nothing of it is left."""
 
-import math
 import re
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
@@ -41,7 +40,8 @@ class TrialRun:
         prompt_until_step: int = 1,
     ) -> None:
         """Each step is reported at once until ``prompt_until_step``, and after that until no fault waits for one."""
-        self._prompt_until_step: float = prompt_until_step
+        self._prompt_until_step = prompt_until_step
+        self._is_batched = False
         self._trial = trial
         self._live = live
         self._agents = live.agents
@@ -184,8 +184,9 @@ class TrialRun:
         elif event.trial == self._trial.id:
             for progress in self.ranks.take(event, message.t):
                 self._schedule.see_progress(progress)
-                if number_of(progress) >= self._prompt_until_step and not self._schedule.awaits_a_step:
-                    self._prompt_until_step = math.inf
+                needs_each_step = number_of(progress) < self._prompt_until_step or self._schedule.awaits_a_step
+                if not self._is_batched and not needs_each_step:
+                    self._is_batched = True
                     self.ranks.read_in_batches()
 
     def _mark_unpowered(self, change: FaultChanged) -> None:

@@ -133,8 +133,9 @@ class Workload(Section):
         length = [f"{self.count()} {self.unit}s"] if self.count() else []
         return ", ".join([self.name, *kinds, *length])
 
-    def prepare(self, lab: Lab) -> None:
-        """Fetch what the job needs, once, before any node is touched."""
+    def hub_models(self) -> set[str]:
+        """The models that its ranks load from Hugging Face."""
+        return set()
 
     def program(self, rank: Rank) -> Program:
         """Its ``env`` is laid over the variables that say where the ranks meet and which network they use."""

@@ -2,14 +2,12 @@
 
 import math
 import re
-from functools import cache
 from typing import Annotated, Any, ClassVar, Literal, get_args
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from ibtestbed.errors import InputError, unknown
 from ibtestbed.jobs.base import FilePath, Load, Program, Rank, Workload
-from ibtestbed.nodes.hosts import Lab
 from ibtestbed.schema import MistakeError
 from ibtestbed.units import Bytes, Limit, PerSecond, Share, Span
 
@@ -159,10 +157,8 @@ class Infer(WithModel):
     def needs_tcp(self) -> bool:
         return self.mode == "replicas"
 
-    def prepare(self, lab: Lab) -> None:
-        """A local lab's hosts share Hugging Face's cache with the controller, and cannot reach the hub."""
-        if lab.is_local and self.model not in (*MODELS, *self.files()):
-            _fetch(self.model)
+    def hub_models(self) -> set[str]:
+        return {self.model} - {*MODELS, *self.files()}
 
     def vital_ranks(self) -> set[int]:
         """A router goes on without some of its replicas."""
@@ -173,8 +169,7 @@ class Infer(WithModel):
         return reported == self.count() or restarts > 0
 
 
-@cache  # Each point of a sweep is a job of its own.
-def _fetch(model: str) -> None:
+def fetch_hub_model(model: str) -> None:
     try:
         from huggingface_hub import snapshot_download
     except ImportError:

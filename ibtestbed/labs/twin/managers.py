@@ -48,7 +48,7 @@ class SubnetManagers:
         self._paused: set[str] = set()
         self._waits: dict[str, int] = {}  # Each has had a query unanswered in so many looks in a row.
         self._sent: dict[str, int] = {}
-        self._masters: set[str] = set()  # Each of these last said that it is the master.
+        self._states: dict[str, bytes] = {}  # Each last said on its console that it is in this state.
         self._rival_looks = 0  # A whole fabric has had two masters in so many looks in a row.
         self._guard = threading.RLock()
         # Each OpenSM inherits this. Otherwise a request to sweep would kill one that has yet to set its own handler.
@@ -120,7 +120,7 @@ class SubnetManagers:
                 if self._waits[name] >= _STUCK_LOOKS:
                     self._restart(name, "lost a query")
             # Two that start just as their parts of the fabric are joined can miss each other, and both stay master.
-            rivals = [name for name in self._names if name in self._masters and name in self._running()]
+            rivals = [name for name in self._names if self._states.get(name) == b"Master" and name in self._running()]
             self._rival_looks = self._rival_looks + 1 if len(rivals) > 1 and self._is_fabric_whole() else 0
             if self._rival_looks >= _RIVAL_LOOKS:
                 self._restart(rivals[0], "was never handed the fabric")
@@ -142,7 +142,7 @@ class SubnetManagers:
         os.write(process.stdin.fileno(), b"status\n")
         said = os.read(process.stdout.fileno(), 1 << 16)
         if states := _STATE.findall(said):
-            self._masters = self._masters | {name} if states[-1] == b"Master" else self._masters - {name}
+            self._states[name] = states[-1]
         if looks := _STATUS.findall(said):
             is_busy = any(int(sent) > self._sent.get(name, 0) + _POLLS for _, sent in looks)
             self._waits[name] = self._waits[name] + 1 if all(int(count) for count, _ in looks) and not is_busy else 0
@@ -171,7 +171,7 @@ class SubnetManagers:
         for pipe in filter(None, (process.stdin, process.stdout)):
             os.set_blocking(pipe.fileno(), False)
         self._processes[name], self._waits[name] = process, 0
-        self._masters.discard(name)
+        self._states.pop(name, None)
 
     def _signal(self, names: list[str], number: int) -> None:
         for name in names:
