@@ -15,6 +15,7 @@ from pathlib import Path
 
 import urllib3
 from influxdb_client import InfluxDBClient, Point
+from influxdb_client.client import exceptions
 from influxdb_client.client.write_api import SYNCHRONOUS
 from influxdb_client.rest import ApiException
 
@@ -44,6 +45,10 @@ _BLOCK_BYTES = 4096  # No file takes less of a disk.
 _INTERVAL_S = 1.0
 _BATCH = 5000
 _HOPELESS = (HTTPStatus.BAD_REQUEST, HTTPStatus.UNPROCESSABLE_ENTITY)  # Sending the same points again would not help.
+
+# The client logs each error of InfluxDB 1.x to the root logger. That would give the root a handler, after which the
+# user's own call of `logging.basicConfig` does nothing.
+exceptions.logging = exceptions.logger
 
 
 def to_line(info: RunInfo, trial: Trial, record: Event) -> str | None:
