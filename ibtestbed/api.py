@@ -126,7 +126,9 @@ class Campaign:
             raise InputError(f"`progress` must be a function that takes a Progress, and is {progress!r}.")
         folder, junit_file = _folder(out, resume), Path(junit) if junit else None
         folder.check_junit(junit_file)
-        summary = runner.run(self._planned, folder, _Observer(yes, progress), junit_file)
+        observer = _Observer(yes, progress)
+        summary = runner.run(self._planned, folder, observer, junit_file)
+        observer.raise_callbacks_error()
         gate.require_judged(summary)
         return Run(folder, summary)
 
@@ -184,6 +186,7 @@ class _Observer(runner.Observer):
     def __init__(self, is_agreed: bool, callback: Callable[[Progress], None] | None) -> None:
         self._is_agreed = is_agreed
         self._callback = callback
+        self._error: Exception | None = None
         self._state = Progress(trial=None, trials_done=0, trials_total=0, step=0, activity="starting")
 
     def say(self, text: str) -> None:
@@ -211,6 +214,7 @@ class _Observer(runner.Observer):
     def trial_started(self, trial: Trial) -> None:
         done = self._state.trials_done + 1 if self._state.trial else 0
         self._tell(Progress(trial.id, done, max(self._state.trials_total, done + 1), step=0, activity="preparing"))
+        self.raise_callbacks_error()
 
     def activity(self, text: str) -> None:
         self._tell(replace(self._state, activity=text))
@@ -219,7 +223,15 @@ class _Observer(runner.Observer):
         if isinstance(event, StepFinished | RequestEnded) and event.rank == 0:
             self._tell(replace(self._state, step=number_of(event), activity="running"))
 
+    def raise_callbacks_error(self) -> None:
+        if self._error:
+            raise self._error
+
     def _tell(self, state: Progress) -> None:
+        """The callback's error is kept until the trial is over, so that it cannot cut an undo short."""
         self._state = state
-        if self._callback:
-            self._callback(state)
+        if self._callback and not self._error:
+            try:
+                self._callback(state)
+            except Exception as error:
+                self._error = error
