@@ -49,7 +49,7 @@ def cables_on(paths: Iterable[Route], topology: Topology) -> set[Cable]:
 def is_exposed(timeline: Timeline, fault: FaultHistory) -> bool | None:
     """Whether a cable of the fault carried the job's data or its acknowledgements, just before or during.
 
-    It is None where the counters that could show it are lacking.
+    It is None where the counters are lacking, or cannot tell the job from management packets.
     """
     if "effective" not in fault.phases_s or fault.is_too_late or not fault.cables:
         return False
@@ -62,8 +62,15 @@ def is_exposed(timeline: Timeline, fault: FaultHistory) -> bool | None:
             # Acknowledgements are too small to tell from management packets, so the return path counts as busy.
             both_ways = cables_on([path, paths[to, source]], topology)
             if path and cables_on([path], topology) <= busy and not both_ways.isdisjoint(fault.cables):
-                return True
+                return True if _has_shown_traffic(timeline) else None
     return None if timeline.record.counters_damage or not timeline.traffic else False
+
+
+def _has_shown_traffic(timeline: Timeline) -> bool:
+    """Whether the ranks were seen to talk, or their cables carried more than management packets could explain."""
+    transport = timeline.transport
+    have_talked = bool(transport.interface or transport.backend or transport.hw_counters)
+    return have_talked or not is_quiet(_peak_rate(timeline), 0)
 
 
 def met_nothing(timeline: Timeline, fault: FaultHistory) -> bool:

@@ -189,7 +189,7 @@ def _note(trial: TrialSummary, fault: FaultSummary) -> str:
     if not fault.verified:
         return "never fired: the job ended first" if fault.started_s is None else "never met the job, which had ended"
     if fault.exposed is None:
-        return "may or may not have met the job's traffic: the counters that would show it are lacking"
+        return "may or may not have met the job's traffic: the counters are lacking, or show too little of it"
     is_meant = kind_of(fault.kind).is_maintenance or _was_drained(trial, fault)
     return _UNEXPOSED if fault.cables and not fault.exposed and not is_meant else ""
 
