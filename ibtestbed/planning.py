@@ -61,7 +61,7 @@ def plan_campaign(
 ) -> PlannedCampaign:
     """``source`` is a file, or a shipped campaign's name. The lab is asked nothing until the file itself is sound."""
     if repeats is not None and repeats not in range(1, MOST_REPEATS + 1):
-        raise InputError(f"The number of repeats must be from 1 to {MOST_REPEATS}, and is {repeats!r}.")
+        raise InputError(f"The repeats must be a whole number from 1 to {MOST_REPEATS}, and is {repeats!r}.")
     shipped = {file.stem: file for file in sorted((paths.DATA / "campaigns").glob("*.yml"))}
     file = shipped[source] if source in shipped and not Path(source).is_file() else Path(source)
     try:
@@ -213,7 +213,8 @@ def dry_run(
     for search in plan.searches:
         ends = f"from {search.typed[0]} to {search.typed[-1]}"
         say(f"Then {search.title} searches {search.key} {ends}, in up to {search.budget - 2} more trials.")
-    seconds = _START_S + sum(_TRIAL_S + _estimate_s(trial, plan.topology) for trial in trials)
+    start_s = _START_S if trials else 0.0
+    seconds = start_s + sum(_TRIAL_S + _estimate_s(trial, plan.topology) for trial in trials)
     sentences = [
         f"Estimated time: {timedelta(seconds=round(seconds))} for {len(trials)} trials. That is at the twin's "
         f"{_STEP_S * 1000:g} ms a step of its default job, which stands still while a host is cut off or paused."

@@ -82,12 +82,14 @@ class Ranks:
         return self.running.isdisjoint(self._vital)
 
     def launch(self) -> None:
-        self._sink.record(records.JobLaunched(t=self._live.clock.now()))
         token = secrets.token_hex(8)
+        # The orders are made first, so that a workload that cannot make one leaves no rank to be waited for.
+        orders = [launch_order(Rank(self._live.lab, self._trial, n, token)) for n in range(len(self._job.nodes))]
+        self._sink.record(records.JobLaunched(t=self._live.clock.now()))
         for number, host in enumerate(self._job.nodes):
             self.running.add(number)
             self._outputs[number].clock_offset_s = self._live.agents.nodes[host].clock.offset_s
-            self._live.agents.nodes[host].send(launch_order(Rank(self._live.lab, self._trial, number, token)))
+            self._live.agents.nodes[host].send(orders[number])
 
     def read_in_batches(self) -> None:
         if not self._is_over:

@@ -28,7 +28,7 @@ def read_workload(data: Any) -> Workload:
 def workload_named(name: str) -> type[Workload]:
     """The class for a name that a run folder holds."""
     if name not in WORKLOADS:
-        raise InputError(f"The run used the workload {name!r}, which is not part of this release of ibtestbed.")
+        raise InputError(f"The run used the workload {name!r}, which this program has not registered.")
     return WORKLOADS[name]
 
 

@@ -1,5 +1,6 @@
 """What every workload has: its settings in a campaign, how a rank is launched, and how its progress is followed."""
 
+from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Any, ClassVar, Self
@@ -137,9 +138,9 @@ class Workload(Section):
         """The models that its ranks load from Hugging Face."""
         return set()
 
+    @abstractmethod
     def program(self, rank: Rank) -> Program:
         """Its ``env`` is laid over the variables that say where the ranks meet and which network they use."""
-        raise NotImplementedError
 
     def output(self, rank: int) -> Output:
         """The reader of what one rank prints."""

@@ -56,6 +56,7 @@ class Vantage:
 class Session(Protocol):
     """One run's hold on a lab."""
 
+    @abstractmethod
     def prepared(self, trial: Trial) -> AbstractContextManager[Callable[[TrialSink], None]]:
         """Make the lab ready for one attempt at a trial, and give the function that runs it.
 

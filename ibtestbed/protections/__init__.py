@@ -73,5 +73,5 @@ def moves_traffic(job: Job) -> bool:
 
 def _named(name: str) -> type[Protection]:
     if name not in PROTECTIONS:
-        raise InputError(f"The run used the protection {name!r}, which is not part of this release of ibtestbed.")
+        raise InputError(f"The run used the protection {name!r}, which this program has not registered.")
     return PROTECTIONS[name]

@@ -25,8 +25,9 @@ def methods(info: RunInfo, summary: Summary) -> dict[str, str]:
     versions = ", ".join(f"{name} {version}" for name, version in info.versions.items())
     pressures = [trial.cpu_pressure for trial in trials if trial.cpu_pressure is not None]
     pressure = f" In the median trial, some task waited for a core {median(pressures or [0]):.0%} of the time."
-    fired = [fault for trial in trials for fault in trial.faults if fault.mechanism]
-    mechanisms = _listed(f"{each.kind} by {each.mechanism}{' (emulated)' if each.emulated else ''}" for each in fired)
+    fired = [fault for trial in trials for fault in trial.faults if fault.started_s is not None]
+    named = (each for each in fired if each.mechanism)
+    mechanisms = _listed(f"{each.kind} by {each.mechanism}{' (emulated)' if each.emulated else ''}" for each in named)
     invalid = Counter(trial.invalid_reason for trial in trials if not trial.valid)
     tests = sum(effect.p is not None for effect in summary.effects)
     corrected = f"The {tests} two-sided tests are" if tests > 1 else "Two-sided tests, where the repeats allow any, are"
@@ -41,7 +42,7 @@ def methods(info: RunInfo, summary: Summary) -> dict[str, str]:
         f"{summary.analysis_version}.{pressure if pressures else ''}",
         "Jobs": f"{_listed(_job(trial.job) for trial in plan.trials)}.",
         "Faults": f"Each injection and each undo was read back: {sum(fault.verified for fault in fired)} of "
-        f"{len(fired)} were verified. The mechanisms were: {mechanisms or 'none'}.",
+        f"{len(fired)} were verified. The mechanisms were: {mechanisms or 'none recorded'}.",
         "Design": f"Of {len(plan.trials)} planned trials, {len(trials)} were started, and {invalid.total()} of those "
         f"were left out as invalid{left_out}. Validity does not depend on "
         f"the outcome. {' '.join(_design(plan, summary))}",

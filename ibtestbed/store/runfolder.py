@@ -53,9 +53,9 @@ class RunFolder:
         if not nearest.is_dir():
             raise InputError(f"{nearest} is a file. Give --out a folder.")
         if taken := [name for name in _OWN_NAMES if (self.path / name).exists()]:
-            what = "a run" if _INFO in taken else repr(taken[0])
+            what, other_way = ("a run", ", or --resume this one") if _INFO in taken else (repr(taken[0]), "")
             raise InputError(
-                f"{self.path} already holds {what}, which is never overwritten. Give --out another folder."
+                f"{self.path} already holds {what}, which is never overwritten. Give --out another folder{other_way}."
             )
 
     def check_junit(self, file: Path | None) -> None:

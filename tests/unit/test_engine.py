@@ -9,6 +9,8 @@ from ibtestbed.agent.protocol import Abort, Batch, Fire, Freeze, Launch, Stop
 from ibtestbed.engine.ranks import BATCH_S
 from ibtestbed.engine.schedule import NOTICE_S, Schedule
 from ibtestbed.errors import LabError
+from ibtestbed.jobs.base import Program
+from ibtestbed.jobs.builtin import Train
 from ibtestbed.jobs.output import RESTART_SIGN
 from ibtestbed.records import StepFinished, TrialEnded, TrialStarted
 from tests.bench import fault
@@ -29,6 +31,17 @@ def test_a_fault_counts_from_the_first_step_and_is_ordered_on_its_nodes_clock():
     assert [type(memory.events[0]), type(memory.events[-1])] == [TrialStarted, TrialEnded]
     assert [(each.code, each.stopped) for each in memory.of("rank_exited")] == [(0, False)] * 2
     assert not memory.engine.may_have_left_faults
+
+
+def test_a_workload_that_cannot_make_its_program_raises_its_own_error_and_launches_nothing(monkeypatch):
+    def program(self, rank):
+        return [Program(["true"])][rank.number]
+
+    monkeypatch.setattr(Train, "program", program)
+    memory = MemoryTrial(CUT)
+    with pytest.raises(IndexError):
+        memory.run()
+    assert not memory.orders(Launch)
 
 
 def test_a_step_is_reached_when_its_slowest_rank_has_finished_it():

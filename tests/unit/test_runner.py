@@ -12,6 +12,8 @@ from typer.testing import CliRunner
 import ibtestbed
 from ibtestbed import records
 from ibtestbed.cli.app import app
+from ibtestbed.jobs import WORKLOADS
+from ibtestbed.jobs.base import Workload
 from ibtestbed.labs.provider import Session
 from ibtestbed.labs.registry import LABS
 from ibtestbed.labs.twin.provider import TwinProvider
@@ -92,6 +94,28 @@ def test_the_python_interface_prints_nothing_and_reports_its_progress(campaign, 
         (1, 2, "running"),
         (2, 2, "analysing"),
     ]
+
+
+@pytest.mark.parametrize(("trial", "attempts"), [("001-baseline-r1", ["001"]), ("002-cut-r1", ["001", "002"])])
+def test_a_callback_that_raises_stops_the_run_once_the_trial_in_hand_is_kept(campaign, trial, attempts):
+    seen = []
+
+    def progress(now):
+        seen.append(now)
+        if (now.trial, now.step) == (trial, 5):
+            raise ValueError("mine")
+
+    with pytest.raises(ValueError, match="mine"):
+        campaign().run("out", progress=progress)
+    assert (Playback.attempts, seen[-1].step) == (attempts, 5)
+    assert list(ibtestbed.read_run("out").trials["valid"]) == [True] * len(attempts)
+
+
+def test_a_workload_with_no_program_is_refused_as_its_campaign_is_loaded(campaign, monkeypatch, tmp_path):
+    monkeypatch.setitem(WORKLOADS, "idle", type("Idle", (Workload,), {}))
+    (tmp_path / "t.yml").write_text("name: t\nworkload: {name: idle}")
+    with pytest.raises(TypeError, match=r"Idle .*program"):
+        campaign()
 
 
 def test_a_disturbed_trial_is_run_again_after_a_wait(campaign, caplog):
