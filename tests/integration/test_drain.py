@@ -16,12 +16,37 @@ def maintenance(switch):
     return [fault("drain", switch, "500ms", "7s"), fault("switch_down", switch, "2500ms", "2s")]
 
 
+def segments(bench):
+    """How many TCP segments the nodes have sent, and how many they have received."""
+    read = "for n in 1 2 3 4; do ip netns exec node$n nstat -asz TcpOutSegs TcpRetransSegs TcpInSegs; done"
+    counts = re.findall(r"Tcp(Out|Retrans|In)Segs +(\d+)", bench.on("sm1", "sh", "-ec", read))
+    assert len(counts) == 12
+    sent = sum(int(count) for name, count in counts if name != "In")
+    received = sum(int(count) for name, count in counts if name == "In")
+    return sent, received
+
+
 def segments_lost(bench):
-    """How many segments were sent again that their receiver lacked. A late answer alone can run TCP's timer out."""
-    read = "for n in 1 2 3 4; do ip netns exec node$n nstat -asz TcpRetransSegs TcpExtTCPDSACKRecv; done"
-    counts = re.findall(r"(RetransSegs|DSACKRecv) +(\d+)", bench.on("sm1", "sh", "-ec", read))
-    assert len(counts) == 8
-    return sum(int(count) if name == "RetransSegs" else -int(count) for name, count in counts)
+    """How many more segments were sent than received. The job is paused for the count, so that none is on its way.
+
+    Retransmissions do not measure loss, since a late answer alone can run TCP's timer out.
+    """
+    ranks = bench.processes("workloads.pyz")
+    for rank in ranks:
+        rank.suspend()
+    readings = [segments(bench)]
+
+    def is_at_rest():
+        readings.append(segments(bench))
+        return readings[-3:] == [readings[-1]] * 3
+
+    try:
+        eventually(is_at_rest)
+    finally:
+        for rank in ranks:
+            rank.resume()
+    sent, received = readings[-1]
+    return sent - received
 
 
 def test_a_drained_switch_is_switched_off_and_on_with_no_failover(bench, figure):
@@ -51,7 +76,7 @@ def test_drain_confirms_from_the_counters_and_keeps_a_hosts_last_path(bench):
     assert "did you mean 'leaf1'" in bench.call("drain", "leaf01", code=2)
     run = bench.start_run({}, steps=100_000, protection=FAILOVER)
     bench.await_event(1, step=20)
-    lost = max(0, segments_lost(bench))  # The two counters are not read at one instant.
+    lost = segments_lost(bench)
 
     before, after, elsewhere = rates(bench.call("drain", "leaf1"))
     assert min(before, elsewhere) > 10 * after
@@ -70,7 +95,7 @@ def test_drain_confirms_from_the_counters_and_keeps_a_hosts_last_path(bench):
     bench.call("undrain", "spine2")
     eventually(lambda: "spine2" in bench.on("sm1", "sh", "-c", traces))
     assert bench.call("drain") == "Nothing is drained.\n"
-    eventually(lambda: segments_lost(bench) <= lost, 15)
+    assert segments_lost(bench) == lost
     bench.on("sm1", "ibtwin", "wire", "add", "x", "node1:1", "loss=0.05")  # A real loss does show.
     eventually(lambda: segments_lost(bench) > lost + 5)
     run.terminate()
