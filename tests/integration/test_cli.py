@@ -58,6 +58,7 @@ def test_a_system_that_refuses_user_namespaces_is_named_as_the_cause(bench):
     done = subprocess.run(argv, env=bench.env, capture_output=True, text=True, check=False)
     assert done.returncode == 3
     assert "sudo sysctl user.max_user_namespaces=" in done.stderr
+    assert bench.processes() == []
 
 
 def test_text_stays_text_in_ansible_and_the_next_call_inherits_none_of_it(bench, monkeypatch):

@@ -1,13 +1,10 @@
 """The process that holds an emulated lab's namespaces. When it ends, every process in them does."""
 
-import contextlib
-import os
 import shlex
 import signal
 import subprocess
 import sys
-import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -83,18 +80,3 @@ def let_go(process: "subprocess.Popen[bytes]") -> None:
 def down() -> bool:
     """End the lab that is up. Returns False if there was none."""
     return slot().end_holder(signal.SIGKILL)
-
-
-@contextlib.contextmanager
-def as_daemon() -> Iterator[None]:
-    """Be a lab's daemon, which ends when its stdin closes, unless it is let go first. A LabError goes to its log."""
-
-    def wait() -> None:
-        if not os.read(0, 1):
-            os._exit(0)
-
-    threading.Thread(target=wait, daemon=True).start()
-    try:
-        yield
-    except LabError as error:
-        sys.exit(str(error))

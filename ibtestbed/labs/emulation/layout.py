@@ -1,8 +1,12 @@
-"""Names, paths and addresses inside an emulated lab, and the short commands that build it."""
+"""Names, paths and addresses inside an emulated lab, and what its daemon builds it with."""
 
+import contextlib
+import os
 import pickle
 import subprocess
-from collections.abc import Iterable
+import sys
+import threading
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from ibtestbed.errors import LabError
@@ -100,3 +104,18 @@ def save_topology(folder: Path, topology: Topology) -> None:
 def load_topology(folder: Path) -> Topology:
     topology: Topology = pickle.loads((folder / _TOPOLOGY_FILE).read_bytes())
     return topology
+
+
+@contextlib.contextmanager
+def as_daemon() -> Iterator[None]:
+    """Be a lab's daemon, which ends when its stdin closes, unless it is let go first. A LabError goes to its log."""
+
+    def wait() -> None:
+        if not os.read(0, 1):
+            os._exit(0)
+
+    threading.Thread(target=wait, daemon=True).start()
+    try:
+        yield
+    except LabError as error:
+        sys.exit(str(error))

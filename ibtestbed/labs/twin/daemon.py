@@ -19,7 +19,6 @@ from ibtestbed.fabric.naming import DEFAULT_HOSTS
 from ibtestbed.fabric.topology import Cable, Topology
 from ibtestbed.labs.emulation import layout
 from ibtestbed.labs.emulation.firmware import Counters, Links, Shapers
-from ibtestbed.labs.emulation.holder import as_daemon
 from ibtestbed.labs.emulation.layout import run
 from ibtestbed.labs.emulation.simulator import MadClient, Simulator, Subnet, simulated_name
 from ibtestbed.labs.emulation.wire import Drops, Relays, Wire, serve
@@ -221,7 +220,7 @@ def main() -> None:
     parser.add_argument("logs", type=Path)
     parser.add_argument("--sweep-on-change", action="store_true")
     arguments = parser.parse_args()
-    with as_daemon():
+    with layout.as_daemon():
         topology = layout.load_topology(arguments.logs)
         twin = TwinDaemon(topology, arguments.preload, arguments.logs, arguments.sweep_on_change)
         twin.bring_up()

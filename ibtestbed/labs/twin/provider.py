@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -62,13 +63,20 @@ class TwinProvider(LiveProvider, Standing):
             yield Vantage(lab.topology, [lab.hosts[name] for name in lab.topology.operators if name in awake])
 
     def up(self, topology: Topology, sweep_on_change: bool, guest_count: int, say: Callable[[str], None]) -> None:
-        server = influx_server.find()
-        if holder.standing("twin"):
-            say("The lab was up already, and is left as it is.")
-        else:
-            up(topology, sweep_on_change)
-        if server is None:
-            influx_server.start_private(tethered=False)
+        """The twin and InfluxDB take about as long as each other to start, so they start side by side."""
+        with ThreadPoolExecutor() as beside:
+            starting = None if influx_server.find() else beside.submit(influx_server.start_private, tethered=False)
+            try:
+                if holder.standing("twin"):
+                    say("The lab was up already, and is left as it is.")
+                else:
+                    up(topology, sweep_on_change)
+            except BaseException:
+                if starting and not starting.exception():
+                    influx_server.stop_private()
+                raise
+        if starting:
+            starting.result()
 
     def status(self) -> list[str]:
         lab = find()

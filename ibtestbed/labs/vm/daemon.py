@@ -21,7 +21,6 @@ from ibtestbed.errors import LabError
 from ibtestbed.fabric.topology import Cable, Port, Topology
 from ibtestbed.labs.emulation import layout
 from ibtestbed.labs.emulation.firmware import Counters, Links, Shapers
-from ibtestbed.labs.emulation.holder import as_daemon
 from ibtestbed.labs.emulation.layout import batch, run
 from ibtestbed.labs.emulation.simulator import MadClient, Simulator, Subnet
 from ibtestbed.labs.emulation.wire import Drops, Relays, Wire, serve
@@ -147,7 +146,7 @@ def main() -> None:
     parser.add_argument("logs", type=Path)
     parser.add_argument("--kvm", action="store_true")
     arguments = parser.parse_args()
-    with as_daemon():
+    with layout.as_daemon():
         machines = VmDaemon(fabric(arguments.guests), arguments.image, arguments.logs, arguments.kvm)
         machines.await_boot()
         print("ready", flush=True)
