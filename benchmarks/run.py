@@ -84,8 +84,10 @@ def trial_overheads_s(folder: RunFolder) -> list[float]:
     spans = []
     for record in folder.trials(folder.info()):
         steps = [event.t for event in record.events if isinstance(event, StepFinished)]
-        spans.append((max(steps) - min(steps), next(e.t for e in record.events if isinstance(e, TrialEnded))))
-    return [end - before - stepping for (_, before), (stepping, end) in pairwise(spans)]
+        ended = next(event.t for event in record.events if isinstance(event, TrialEnded))
+        spans.append((ended, max(steps) - min(steps)))
+    # Trials are run in a shuffled order.
+    return [end - before - stepping for (before, _), (end, stepping) in pairwise(sorted(spans))]
 
 
 def plain_playbook_s(lab: Lab, log: Path) -> tuple[list[float], list[float]]:
@@ -174,6 +176,7 @@ def main() -> None:
     parts = chosen_parts(PARTS)
     with tempfile.TemporaryDirectory() as work:
         os.environ["IBTESTBED_HOME"] = f"{work}/home"
+        os.environ["IBTESTBED_RERUNS"] = "0"  # An attempt that was given up would count as time between trials.
         for name in parts:
             print(f"Measuring {name}...", flush=True)
             for *cells, is_met in PARTS[name](Path(work)):

@@ -1,5 +1,6 @@
 """How closely faults on four nodes start together, and whether a flap drifts; beside what a user would do by hand."""
 
+import math
 import subprocess
 from collections import defaultdict
 from pathlib import Path
@@ -10,7 +11,7 @@ from driver import start_run, sweeping_twin
 from ibtestbed.nodes.ansible import Ansible
 from ibtestbed.nodes.hosts import Lab
 from ibtestbed.records import FaultChanged, FaultPlanned
-from ibtestbed.store.runfolder import RunFolder
+from ibtestbed.store.runfolder import RunFolder, TrialRecord
 
 MOMENTS, PLAIN_MOMENTS, CYCLES, HALF_CYCLE_S = 100, 10, 100, 0.15
 NODES = ["node1", "node2", "node3", "node4"]
@@ -23,6 +24,21 @@ def drift_s(downs: list[float]) -> float:
     return abs(median(lateness[-10:]) - median(lateness[:10]))
 
 
+def spreads_s(record: TrialRecord) -> list[float]:
+    """How far apart each moment's faults began. There is no figure if the machine could not fire and undo them all."""
+    assert {fault.host for fault in record.trial.faults} == set(NODES)
+    changes = [event for event in record.events if isinstance(event, FaultChanged)]
+    if sum(change.phase == "effective" for change in changes) < MOMENTS * len(NODES):
+        return [math.nan]
+    planned = {event.fault: event.planned for event in record.events if isinstance(event, FaultPlanned)}
+    starts = defaultdict(list)
+    for change in changes:
+        if change.phase == "started":
+            starts[planned[change.fault]].append(change.t)
+    assert [len(times) for times in starts.values()] == [len(NODES)] * MOMENTS
+    return [max(times) - min(times) for times in starts.values()]
+
+
 def own(folder: Path) -> tuple[list[float], float]:
     """Each moment's spread, and the drift. The flap is on a port that the job does not use, so that the load stays."""
     loss = {"kind": "packet_loss", "rate": "0.01%", "at": "1s", "every": "400ms", "count": MOMENTS, "duration": "100ms"}
@@ -32,17 +48,10 @@ def own(folder: Path) -> tuple[list[float], float]:
         {"name": "flap", "faults": [flap | {"duration": f"{2 * HALF_CYCLE_S * CYCLES:g}s"}]},
     ]
     with sweeping_twin():
-        assert start_run(folder, 1500, scenarios=scenarios).wait() == 0
+        start_run(folder, 1500, scenarios=scenarios).wait()
     _, together, flapping = RunFolder(folder).trials(RunFolder(folder).info())
-    assert {fault.host for fault in together.trial.faults} == set(NODES)
-    planned = {event.fault: event.planned for event in together.events if isinstance(event, FaultPlanned)}
-    starts = defaultdict(list)
-    for event in together.events:
-        if isinstance(event, FaultChanged) and event.phase == "started":
-            starts[planned[event.fault]].append(event.t)
-    assert [len(times) for times in starts.values()] == [len(NODES)] * MOMENTS
     downs = [e.t for e in flapping.events if isinstance(e, FaultChanged) and e.phase in ("started", "down")]
-    return [max(times) - min(times) for times in starts.values()], drift_s(downs)
+    return spreads_s(together), drift_s(downs)
 
 
 def plain(lab: Lab, log: Path) -> tuple[list[float], float]:
