@@ -14,6 +14,7 @@ import time
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import overhead
@@ -73,7 +74,8 @@ def scenarios(faults_a_trial: int) -> list[dict[str, object]]:
 
 
 def fire_faults(folder: Path) -> list[dict[str, Any]]:
-    with sweeping_twin():
+    # An attempt that was given up would count as time between trials.
+    with sweeping_twin(), patch.dict(os.environ, IBTESTBED_RERUNS="0"):
         assert start_run(folder, 280, repeats=REPEATS, scenarios=scenarios(FAULTS_A_TRIAL)).wait() == 0
     trials = json.loads((folder / "summary.json").read_bytes())["trials"]
     return [fault for trial in trials for fault in trial["faults"] if fault["started_s"] is not None]
@@ -176,7 +178,6 @@ def main() -> None:
     parts = chosen_parts(PARTS)
     with tempfile.TemporaryDirectory() as work:
         os.environ["IBTESTBED_HOME"] = f"{work}/home"
-        os.environ["IBTESTBED_RERUNS"] = "0"  # An attempt that was given up would count as time between trials.
         for name in parts:
             print(f"Measuring {name}...", flush=True)
             for *cells, is_met in PARTS[name](Path(work)):

@@ -25,7 +25,7 @@ def drift_s(downs: list[float]) -> float:
 
 
 def spreads_s(record: TrialRecord) -> list[float]:
-    """How far apart each moment's faults began. There is no figure if the machine could not fire and undo them all."""
+    """How far apart each moment's faults began. There is no figure if the machine could not put them all in place."""
     assert {fault.host for fault in record.trial.faults} == set(NODES)
     changes = [event for event in record.events if isinstance(event, FaultChanged)]
     if sum(change.phase == "effective" for change in changes) < MOMENTS * len(NODES):
@@ -48,10 +48,12 @@ def own(folder: Path) -> tuple[list[float], float]:
         {"name": "flap", "faults": [flap | {"duration": f"{2 * HALF_CYCLE_S * CYCLES:g}s"}]},
     ]
     with sweeping_twin():
-        start_run(folder, 1500, scenarios=scenarios).wait()
+        code = start_run(folder, 1500, scenarios=scenarios).wait()
     _, together, flapping = RunFolder(folder).trials(RunFolder(folder).info())
     downs = [e.t for e in flapping.events if isinstance(e, FaultChanged) and e.phase in ("started", "down")]
-    return spreads_s(together), drift_s(downs)
+    spreads = spreads_s(together)
+    assert code == 0 or math.isnan(spreads[0]), "The run failed, and not for falling behind."
+    return spreads, drift_s(downs)
 
 
 def plain(lab: Lab, log: Path) -> tuple[list[float], float]:
