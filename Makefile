@@ -4,7 +4,7 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 # Files are taken in their own order, so the long integration tests come first and the unit tests fill the end.
 PARALLEL := $(BIN)/pytest --numprocesses=2 --dist=loadfile --no-loadscope-reorder
 
-.PHONY: demo setup test test-slow test-captures lint lint-types lint-rest test-vm test-install soak bench fidelity dashboards docs dev-setup
+.PHONY: demo setup test test-slow test-captures lint lint-types lint-rest test-vm test-install soak bench fidelity dashboards docs dev-setup stacks
 
 demo: setup
 	$(BIN)/ibtestbed run demo
@@ -15,7 +15,7 @@ setup: .venv/.installed
 test: dev-setup lint
 	$(PARALLEL) -m 'not (slow or captures or install or soak or vm)'
 
-test-slow: dev-setup
+test-slow: dev-setup stacks
 	$(PARALLEL) -m 'slow and not (alone or captures)'
 	$(BIN)/pytest -m 'slow and alone and not captures'
 
@@ -48,6 +48,7 @@ soak: dev-setup
 
 bench: dev-setup
 	$(BIN)/python benchmarks/run.py
+	$(BIN)/python benchmarks/jobs.py
 	$(BIN)/python benchmarks/sweeps.py
 	$(BIN)/python benchmarks/protection.py
 	$(BIN)/python benchmarks/analysis.py
@@ -66,6 +67,8 @@ docs: .venv/.installed-dev
 dev-setup: .venv/.installed-dev
 	$(BIN)/ibtestbed setup --tests
 
+stacks: .venv/.installed-stacks
+
 # Debian leaves ensurepip, which a venv needs, out of its Python.
 .venv/bin/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=...")' \
@@ -81,4 +84,8 @@ dev-setup: .venv/.installed-dev
 
 .venv/.installed-dev: pyproject.toml constraints.txt | .venv/bin/pip
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch .venv/.installed $@
+
+.venv/.installed-stacks: pyproject.toml constraints.txt | .venv/bin/pip
+	DS_ACCELERATOR=cpu $(BIN)/pip install --quiet --constraint constraints.txt --editable '.[stacks]'
 	touch .venv/.installed $@

@@ -21,6 +21,7 @@ nav:
       - commands.md
       - campaigns.md
       - workloads.md
+      - own-programs.md
       - faults.md
       - own-faults.md
       - protection.md

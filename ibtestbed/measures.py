@@ -62,6 +62,7 @@ class Measure:
     best_to_worst: tuple[str, ...] = ()  # Runs are compared by these of its choices.
     ranking: int = 0  # If not 0, scenarios are ranked by the share of it that they lose. The lowest wins a tie.
     is_timing: bool = False  # A busy machine distorts it, so a disturbed trial gives it to no claim.
+    is_optional: bool = False  # Only some jobs have it, and a run with none of them does not show it.
     needs_baseline: bool = False
     needs_counters: bool = False
     ends_at_death: bool = False  # A death cuts it short, so a job that died meets no upper bound on it.
@@ -101,6 +102,9 @@ _ROWS = (
     Measure("exposed", "Exposed", choices=bool, needs_counters=True),
     Measure("accuracy", "Accuracy", _SHARE, is_headline=True, short_label="Accur.", follows_from_answers=True,
             worse="lower", ranking=3, scale=Scale("difference", 0.001, 0.005, _points, "points", 100)),
+    Measure("timely_accuracy", "Timely accuracy", _SHARE, is_headline=True, short_label="Timely", is_timing=True,
+            is_optional=True, worse="lower", ranking=4,
+            scale=Scale("difference", 0.001, 0.01, _points, "points", 100)),
     Measure("latency_s.p50", "Latency p50", _SECONDS, is_headline=True, is_timing=True),
     Measure("latency_s.p99", "Latency p99", _SECONDS, is_headline=True, is_timing=True,
             scale=Scale("log_ratio", 0.01, math.log(1.2), _multiple, f"{_TIMES} baseline")),
@@ -108,6 +112,7 @@ _ROWS = (
     Measure("throughput_per_s", "Throughput", _RATE, is_headline=True, short_label="Thr.put", is_timing=True,
             worse="lower", ranking=1,
             scale=Scale("ratio", 0.001, 0.02, lambda ratio: f"{ratio - 1:+z.0%}", "% of baseline", 100)),
+    Measure("tokens_per_s", "Tokens a second", _RATE, is_timing=True, is_optional=True, worse="lower"),
     Measure("availability", "Availability", _SHARE, is_headline=True, short_label="Avail.", is_timing=True,
             worse="lower", ranking=2, scale=Scale("difference", 0.001, 0.01, _points, "points", 100)),
     Measure("stall_s", "Stall", _SECONDS, is_headline=True, short_label="Stall", is_timing=True, ends_at_death=True),

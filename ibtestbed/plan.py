@@ -3,10 +3,12 @@
 import hashlib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import permutations
 from pathlib import Path
 from typing import Any, Literal
 
-from ibtestbed.fabric.topology import Cable, Topology
+from ibtestbed.fabric.hardware import Hardware
+from ibtestbed.fabric.topology import Cable, Port, Topology
 from ibtestbed.faults.base import Site
 
 BASELINE = "baseline"
@@ -37,6 +39,35 @@ class Job:
     retry_count: int | None = None
     protection: dict[str, dict[str, Any]] = field(default_factory=dict, hash=False)  # The settings of each.
     carrier: Carrier | None = None
+    ranks_per_node: int = 1
+    rails: int = 1  # How many of each host's ports it uses.
+    python: str | None = None  # The user's interpreter or venv, as it was typed.
+
+    @property
+    def world_size(self) -> int:
+        return len(self.nodes) * self.ranks_per_node
+
+    def ports(self, topology: Topology, host: str) -> list[Port]:
+        """The ports that it uses on a host, the first rank's first."""
+        return topology.job_rails(host)[: self.rails]
+
+    def cables(self, topology: Topology) -> set[Cable]:
+        """The cables of its own ports."""
+        ports = (port for host in self.nodes for port in self.ports(topology, host))
+        return {topology.cable_at[port] for port in ports if port in topology.cable_at}
+
+    def port_pairs(self, topology: Topology) -> list[tuple[Port, Port]]:
+        """The ports between which it may send, both ways.
+
+        Sockets keep to one rail. Real queue pairs also join each host's last rank to the next host's first.
+        """
+        ports = [self.ports(topology, host) for host in self.nodes]
+        pairs = [pair for rail in zip(*ports, strict=False) for pair in permutations(rail, 2)]
+        if self.rails > 1 and self.carrier in ("nccl", "pyverbs"):
+            for own, following in zip(ports, [*ports[1:], ports[0]], strict=True):
+                last = own[(self.ranks_per_node - 1) % len(own)]
+                pairs += [(last, following[0]), (following[0], last)]
+        return list(dict.fromkeys(pairs))
 
     @property
     def protection_name(self) -> str:
@@ -209,3 +240,5 @@ class LabNeeds:
     job_hosts: frozenset[str]  # The hosts that its workloads name.
     fault_hosts: frozenset[str]  # The names in its faults that may be hosts'.
     has_default_job: bool  # One of its workloads names no hosts.
+    hardware: Hardware = field(default_factory=Hardware)
+    python: str | None = None  # The interpreter or venv that all its workloads name, if they name one.

@@ -251,12 +251,12 @@ def _command_lines(fault: PlannedFault, steps: list[Step]) -> Iterator[str]:
 def _estimate_s(trial: Trial, topology: Topology) -> float:
     job, protections = trial.job, protections_of(trial.job)
     if load := workload_of(job).load():
-        return load.duration_s
+        return load.duration_s or 0.0
     start_up_s = sum(protection.start_up_s for protection in protections)
     end_s = (job.steps or 0) * _STEP_S + start_up_s
     if moves_traffic(job):
         return end_s
-    own = {topology.cable_at.get(topology.job_port(host)) for host in job.nodes}
+    own = job.cables(topology)
     stalls = [((fault.at_step - 1) * _STEP_S + fault.at_s, fault) for fault in trial.faults if _stalls(fault, own)]
     stalled_until_s = 0.0
     for start_s, fault in sorted(stalls, key=lambda each: each[0]):
@@ -271,7 +271,7 @@ def _estimate_s(trial: Trial, topology: Topology) -> float:
     return end_s
 
 
-def _stalls(fault: PlannedFault, job_cables: set[Cable | None]) -> bool:
+def _stalls(fault: PlannedFault, job_cables: set[Cable]) -> bool:
     kind = kind_of(fault.kind)
     stops_work = kind.is_outage(fault.parameters) or kind.halts_rank or bool(fault.unpowered)
     return stops_work and not job_cables.isdisjoint(fault.cables)

@@ -3,7 +3,8 @@
 ``t`` is seconds since 1970 on the controller's clock, kept steady for the run. Nodes' times are converted to it.
 """
 
-from typing import Annotated, Literal, Protocol
+from collections.abc import Sequence
+from typing import Annotated, Literal, Protocol, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -23,6 +24,12 @@ Integrity = Literal["identical", "within_tolerance", "diverged", "unknown"]
 RecoveryStatus = Literal["unaffected", "recovered", "censored"]
 # Of several that a job's ranks saw, the first in this list is taken to have led to the others.
 Cause = Literal["killed", "retries_exceeded", "collective_timeout", "nan", "error", "peer_lost"]
+
+# How a step or an accuracy of the user's program is known, where the program did not report it as such: from the hook
+# in PyTorch or from a progress bar; from text that calls it held out, or from any text.
+StepSource = Literal["hook", "bar"]
+AccuracySource = Literal["held_out_text", "text"]
+_INDIRECTNESS = {None: 0, "hook": 1, "bar": 2, "held_out_text": 1, "text": 2}
 
 
 class Record(BaseModel):
@@ -79,7 +86,7 @@ class Routing(Timed):
     """Written at a trial's start and whenever it changes."""
 
     event: Literal["routing"] = "routing"
-    lids: dict[str, int]  # By host, of the port that its jobs use; and by port, of those that it may fail over to.
+    lids: dict[str, int]  # By host, of the port that its jobs use; and by port, of its others.
     tables: dict[str, dict[int, int]]  # switch -> LID -> port
 
 
@@ -150,6 +157,8 @@ class StepFinished(Timed):
     samples: int
     loss: float | None = None
     collectives: tuple[CollectiveTime, ...] | None = None
+    tokens: int | None = None  # Those in its samples, for a language model.
+    source: StepSource | None = None
 
 
 class Evaluated(Timed):
@@ -160,6 +169,7 @@ class Evaluated(Timed):
     step: int
     accuracy: Annotated[float, Field(ge=0, le=1)]
     held_out_loss: float | None = None
+    source: AccuracySource | None = None
 
 
 class Checkpointed(Timed):
@@ -199,12 +209,23 @@ class RequestEnded(Timed):
     event: Literal["request"] = "request"
     rank: int
     request: int
-    tries: int
+    tries: int = 1
     latency_s: float | None = None
     first_token_s: float | None = None
     answer: tuple[int, ...] | None = None  # A class, or tokens.
     right: bool | None = None
     checksum: int | None = None  # Of the model's outputs.
+    tokens: int | None = None  # How many the answer had, where `answer` does not list them.
+    tier: str | None = None  # The tier whose answer was taken.
+
+
+class TierScored(Timed):
+    """The accuracy of all the answers that one tier gave, whether or not they were taken."""
+
+    event: Literal["tier_scored"] = "tier_scored"
+    rank: int
+    tier: str
+    tier_accuracy: float
 
 
 def number_of(progress: StepFinished | RequestEnded) -> int:
@@ -216,6 +237,20 @@ class Weights(Timed):
     rank: int
     weights_sha256: str
     weights_sketch: tuple[float, ...] = ()
+    source: Literal["hook"] | None = None
+
+
+_Sourced = TypeVar("_Sourced", StepFinished, Evaluated, Weights)
+
+
+def indirectness(source: StepSource | AccuracySource | None) -> int:
+    return _INDIRECTNESS[source]
+
+
+def most_direct(reports: Sequence[_Sourced]) -> list[_Sourced]:
+    """The reports of the most direct source that there is. The others tell of the same work again."""
+    best = min({report.source for report in reports}, key=indirectness, default=None)
+    return [report for report in reports if report.source == best]
 
 
 class Symptom(Timed):
@@ -289,6 +324,7 @@ Event = Annotated[
     | PathChanged
     | Calibrated
     | RequestEnded
+    | TierScored
     | Weights
     | Symptom
     | RankStack

@@ -21,7 +21,7 @@ from ibtestbed.clock import now
 from ibtestbed.engine.session import RunSetup
 from ibtestbed.errors import IbtestbedError, InputError, LabError
 from ibtestbed.jobs import workload_of
-from ibtestbed.jobs.builtin import fetch_hub_model
+from ibtestbed.jobs.server import fetch_hub_model
 from ibtestbed.jobs.transport import CAVEATS
 from ibtestbed.labs.emulation.requirements import require_linux
 from ibtestbed.labs.provider import Session

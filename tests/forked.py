@@ -13,7 +13,8 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "workloads"))
 
-import examples
+import fingerprint
+import models
 import networks
 import torch
 import torch._dynamo
@@ -23,16 +24,17 @@ import train
 def reference():
     torch.set_num_threads(1)
     options = train.read_options()
-    data = examples.load(options.model, options.data)
-    model = networks.build(options, data)
-    optimizer = networks.optimizer(options.model, model, None)
+    data = models.examples_for(options)
+    model = models.build(options, data)
+    optimizer = models.optimizer(options.model, model, None)
     order = torch.Generator().manual_seed(options.seed)
     for _ in range(options.steps):
         inputs, labels = data.draw(options.batch_size, order)
         optimizer.zero_grad()
         networks.loss(model(inputs), labels).backward()
         optimizer.step()
-    print(json.dumps(train.evaluate(model, data, "cpu") | train.describe(model.state_dict())))
+    scores = train.evaluation(train.score(model, data.held_out_inputs, data.held_out_labels), data)
+    print(json.dumps(scores | fingerprint.describe(model.parameters())))
 
 
 def start(port, rank, ranks, argv, output):

@@ -12,6 +12,6 @@ def load(content, source, find_scope=provider.scope, only=(), **options):
     draft = Draft(content, source, only=only, **options)
     with draft.locating_mistakes():
         twin = provider.TwinProvider(LabOptions(), print).describe(draft.needs()).lab.scope
-    scope = find_scope(twin.topology)
+    scope = twin if find_scope is provider.scope else find_scope(twin.topology)
     is_twin = scope.topology.cables is twin.topology.cables
     return draft.plan(replace(scope, aliases=twin.aliases) if is_twin else scope)

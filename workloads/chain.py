@@ -20,7 +20,7 @@ from torch import Tensor
 
 # In place of a request's number. A ring with nothing to carry must not time out.
 _IDLE, _STOP = -1, -2
-_IDLE_S = 0.25
+_IDLE_S, _POLL_S = 0.25, 0.0001
 _HEADING = 6  # Numbers. A float32 holds each whole number up to 16 million exactly.
 _MOST_POSTED, _MOST_POSTED_BYTES = 128, 64 << 20
 
@@ -60,6 +60,9 @@ class Ring:
             room = torch.empty(self._room_in, device=self._device)
             self._posted.append((cast("dist.Work", dist.irecv(room, self._before, self._in)), room))
         arrival, message = self._posted.popleft()
+        # NCCL's wait would hold up the GPU's stream, and with it the work of the thread that sends.
+        while not self._is_gloo and not arrival.is_completed():
+            time.sleep(_POLL_S)
         arrival.wait()
         number, is_final, *sizes = map(int, message[:_HEADING].tolist())
         while number == _STOP and self._posted:

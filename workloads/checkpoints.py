@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from job import refuse
 from parallelisms import Parallelism
+from runtime import refuse
 from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_map_only
 
@@ -31,9 +31,11 @@ class Checkpoints:
         state = {
             "recipe": self._recipe,
             "weights": [weight.detach() for weight in self._spread.part.parameters()],
+            "buffers": list(self._spread.part.buffers()),
             "optimizer": self._optimizer.state_dict(),
             "order": self._order.get_state(),
             "random": torch.get_rng_state(),
+            "gpu_random": torch.cuda.get_rng_state() if self._spread.job.device.type == "cuda" else None,
         }
         with (draft := self._folder / "draft").open("wb") as file:
             torch.save(tree_map_only(DTensor, DTensor.to_local, state), file)
@@ -43,7 +45,7 @@ class Checkpoints:
         handle = os.open(self._folder, os.O_RDONLY)
         os.fsync(handle)
         os.close(handle)
-        dist.barrier(self._spread.group)
+        self._spread.job.barrier(self._spread.group)
         for older in self._steps() - {step}:
             (self._folder / f"{older}.pt").unlink()
 
@@ -68,11 +70,15 @@ class Checkpoints:
 
         for number, weight in enumerate(self._spread.part.parameters()):
             weight.detach().copy_(like(weight, state["weights"][number]))
-            moments = state["optimizer"]["state"][number]
+            moments = state["optimizer"]["state"].get(number, {})
             moments.update({name: like(weight, value) for name, value in moments.items()})
+        for buffer, saved in zip(self._spread.part.buffers(), state.get("buffers", ())):
+            buffer.copy_(saved)
         self._optimizer.load_state_dict(state["optimizer"])
         self._order.set_state(state["order"])
         torch.set_rng_state(state["random"])
+        if state.get("gpu_random") is not None:
+            torch.cuda.set_rng_state(state["gpu_random"])
 
     def _steps(self) -> set[int]:
         return {int(file.stem) for file in self._folder.glob("*.pt") if file.stem.isdigit()}

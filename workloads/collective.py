@@ -13,8 +13,9 @@ import time
 import flips
 import torch
 import torch.distributed as dist
-from job import Job, add_verbs_options, parser, refuse, report
+from job import Job, add_verbs_options, parser
 from pacing import Pace
+from runtime import refuse, report
 from torch import Tensor
 
 OPERATIONS = ["all_reduce", "all_gather", "reduce_scatter", "all_to_all"]
@@ -43,7 +44,7 @@ class Exchange:
     def run(self, group: dist.ProcessGroup) -> dict[str, object]:
         given = flips.corrupt(self._given.clone())
         result = given if self._operation == "all_reduce" else torch.zeros_like(self._wanted)
-        dist.barrier(group)  # Or a rank's time would hold its wait for the operation before.
+        self._job.barrier(group)  # Or a rank's time would hold its wait for the operation before.
         self._job.synchronise()
         began = time.perf_counter()
         self._call(given, result, group)
@@ -75,7 +76,7 @@ def main() -> None:
     options = arguments.parse_args()
     if options.verbs and options.operations != ["all_reduce"]:
         refuse("--verbs carries only the operation all_reduce")
-    job = Job(options.timeout)
+    job = Job(options)
     job.connect(options)
     exchanges = [Exchange(name, size, job, options.seed) for name in options.operations for size in options.sizes]
     group = job.group()

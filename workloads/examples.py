@@ -1,29 +1,39 @@
-"""The labelled data: tables for the classifiers, and text for the language models.
+"""The labelled data: tables and images for the classifiers, and passages for the language models.
 
 The default table is "Optical Recognition of Handwritten Digits" (E. Alpaydin and C. Kaynak; CC BY 4.0).
-The default text is the Python Language Reference (Python Software Foundation), as Python ships it.
 """
 
 from __future__ import annotations
 
-import csv
+import functools
 import gzip
 import io
 import math
 import pkgutil
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from pydoc_data.topics import topics
 
+import images
 import numpy as np
+import textfiles
 import torch
-from job import refuse
 from numpy.typing import NDArray
+from runtime import refuse
 from torch import Tensor
 
 CONTEXT = 32  # Bytes of text.
-MOST_BYTES = 256 * 2**20
 _MOST_HELD_OUT = 128  # Passages.
+_IMAGE_SIDE = 32
+
+
+@dataclass(frozen=True)
+class Picture:
+    """How to read a row of numbers as an image."""
+
+    channels: int
+    side: int
+    brightest: float
 
 
 @dataclass(frozen=True)
@@ -35,51 +45,73 @@ class Examples:
     held_out_inputs: Tensor
     held_out_labels: Tensor
     classes: int
+    names: Sequence[str] = ()  # A classifier's labels, in the order of their numbers.
+    picture: Picture | None = None
 
     def draw(self, count: int, order: torch.Generator) -> tuple[Tensor, Tensor]:
         chosen = torch.randint(len(self.labels), (count,), generator=order)
         return self.inputs[chosen], self.labels[chosen]
 
-
-def load(model: str, folder: Path | None) -> Examples:
-    return _passages(folder) if model == "gpt" else _table(folder)
-
-
-def text(folder: Path | None) -> str:
-    if folder:
-        return "\n".join(_read(folder, ".txt").values())
-    # Some topics are parts of others, and a repeated paragraph would be both learnt and held out.
-    paragraphs = (" ".join(each.split()) for _, topic in sorted(topics.items()) for each in topic.split("\n\n"))
-    return "\n".join(dict.fromkeys(paragraphs))
+    def with_few_held_out(self, most: int) -> Examples:
+        return replace(self, held_out_inputs=self.held_out_inputs[:most], held_out_labels=self.held_out_labels[:most])
 
 
-def _passages(folder: Path | None) -> Examples:
-    """Passages of text, with each byte labelled by the next. The last tenth is held out."""
-    data = torch.frombuffer(bytearray(text(folder).encode() + b"\n"), dtype=torch.uint8)
+def of_bytes(path: Path | None) -> Examples:
+    data = torch.frombuffer(bytearray(textfiles.text(path).encode() + b"\n"), dtype=torch.uint8)
     if len(data) < (least := 20 * CONTEXT):
-        refuse(f"{folder} has too little text; the least is {least} bytes")
-    learnt, held_out = data.tensor_split([len(data) * 9 // 10])
-    passages = learnt.unfold(0, CONTEXT + 1, 1)
-    tests = held_out.unfold(0, CONTEXT + 1, max(CONTEXT, len(held_out) // _MOST_HELD_OUT))
-    return Examples(passages[:, :-1], passages[:, 1:], tests[:, :-1], tests[:, 1:], 256)
+        refuse(f"{path} has too little text; the least is {least} bytes")
+    return passages(data, CONTEXT, 256, _MOST_HELD_OUT)
 
 
-def _table(folder: Path | None) -> Examples:
-    """The rows of a table, scaled to at most 1. A fifth of each class is held out."""
-    features, names = _rows(folder) if folder else _digits()
-    classes, labels, counts = np.unique(names, return_inverse=True, return_counts=True)
-    if len(classes) < 2 or counts.min() < 5:
-        rarest = f"{str(classes[counts.argmin()])!r} has {counts.min()}"
-        refuse(f"{folder} needs two labels or more, with five rows or more of each; {rarest}")
+def passages(tokens: Tensor, length: int, vocabulary: int, about_held_out: int) -> Examples:
+    """Passages of a text, with each token labelled by the next. The last tenth is held out."""
+    learnt, held_out = tokens.tensor_split([len(tokens) * 9 // 10])
+    every = learnt.unfold(0, length + 1, 1)
+    tests = held_out.unfold(0, length + 1, max(length, len(held_out) // about_held_out))
+    return Examples(every[:, :-1], every[:, 1:], tests[:, :-1], tests[:, 1:], vocabulary)
+
+
+def of_numbers(path: Path | None, image_side: int | None) -> Examples:
+    """The rows of a table, or the pixels of images in grey, scaled to at most 1."""
+    if path and not textfiles.has_tables(path):
+        pixels, names, held_out = images.read(path, image_side or _IMAGE_SIDE, "L")
+        return split(torch.from_numpy(pixels) / 255, names, path, held_out)
+    features, names = _rows(path) if path else digits()
     inputs = torch.from_numpy(features / np.maximum(np.abs(features).max(axis=0), 1e-30)).float()
+    return split(inputs, names, path)
+
+
+def of_images(path: Path | None, side: int | None) -> Examples:
+    """Images in colour, or a table whose rows are square images in grey."""
+    if path and not textfiles.has_tables(path):
+        side = side or _IMAGE_SIDE
+        pixels, names, held_out = images.read(path, side, "RGB")
+        return replace(split(torch.from_numpy(pixels), names, path, held_out), picture=Picture(3, side, 255))
+    table = of_numbers(path, None)
+    return replace(table, picture=Picture(1, square_side(table.inputs.shape[1]), 1))
+
+
+def square_side(features: int) -> int:
+    if (side := math.isqrt(features)) ** 2 != features or side < 2:
+        refuse(f"this model takes each row as a square image, and {features} numbers do not make one")
+    return side
+
+
+def split(inputs: Tensor, names: Sequence[str], source: Path | None, held_out: Sequence[bool] = ()) -> Examples:
+    """A fifth of each class is held out, unless the user has said which are."""
+    classes, labels, counts = np.unique(names, return_inverse=True, return_counts=True)
+    if len(classes) < 2 or (counts.min() < 5 and not held_out):
+        rarest = f"{str(classes[counts.argmin()])[:60]!r} has {counts.min()}"
+        refuse(f"{source} needs two labels or more, with five examples or more of each; {rarest}")
     shuffled = np.random.RandomState(0).permutation(len(labels))
     by_class = shuffled[np.argsort(labels[shuffled], kind="stable")]
-    is_held_out = np.isin(shuffled, by_class[::5])
-    learnt, held_out, targets = shuffled[~is_held_out], shuffled[is_held_out], torch.from_numpy(labels)
-    return Examples(inputs[learnt], targets[learnt], inputs[held_out], targets[held_out], len(classes))
+    is_held_out = np.array(held_out)[shuffled] if held_out else np.isin(shuffled, by_class[::5])
+    learnt, tests, targets = shuffled[~is_held_out], shuffled[is_held_out], torch.from_numpy(labels)
+    return Examples(inputs[learnt], targets[learnt], inputs[tests], targets[tests], len(classes), classes.tolist())
 
 
-def _digits() -> tuple[NDArray[np.float64], list[str]]:
+@functools.cache
+def digits() -> tuple[NDArray[np.float64], list[str]]:
     """The shipped digits and their labels. pkgutil reads the file from a folder or from the nodes' zip archive."""
     packed = pkgutil.get_data(__name__, "digits.csv.gz")
     assert packed
@@ -92,8 +124,8 @@ def _rows(folder: Path) -> tuple[NDArray[np.float64], list[str]]:
     features: list[list[float]] = []
     labels = []
     headings = set()
-    for file, content in _read(folder, ".csv").items():
-        rows = _cells(content)
+    for file, content in textfiles.read(folder, textfiles.TABLES).items():
+        rows = textfiles.cells_of(file, content)
         heading = [cell.lower() for cell in rows[0][1]] if rows else []
         column = heading.index("label") if "label" in heading else -1
         has_heading = "label" in heading or (len(heading) > 1 and all(math.isnan(_number(c)) for c in heading[:-1]))
@@ -108,23 +140,14 @@ def _rows(folder: Path) -> tuple[NDArray[np.float64], list[str]]:
             labels.append(cells.pop(column))
             if bad := [cell for cell in cells if not math.isfinite(_number(cell))]:
                 hint = "; write decimals with a point, and no other separator" * ("," in bad[0])
-                refuse(f"{file}, line {line}: {bad[0]!r} is not a number{hint}")
+                hint = hint or "; text needs a Hugging Face model" * (" " in bad[0])
+                refuse(f"{file}, line {line}: {bad[0][:60]!r} is not a number{hint}")
             if not labels[-1]:
                 refuse(f"{file}, line {line}: the label is empty")
             features.append(list(map(float, cells)))
     if not features:
-        refuse(f"the .csv files in {folder} have no rows")
+        refuse(f"the tables of {folder} have no rows")
     return np.array(features), labels
-
-
-def _cells(content: str) -> list[tuple[int, list[str]]]:
-    """The line number and cells of each row that is not blank, less a spreadsheet's empty last columns."""
-    first = content.lstrip().partition("\n")[0]
-    delimiter = next((each for each in "\t;" if each in first), ",")
-    reader = csv.reader(io.StringIO(content), delimiter=delimiter, skipinitialspace=True)
-    rows = [(reader.line_num, [cell.strip() for cell in row]) for row in reader if "".join(row).strip()]
-    width = max((place + 1 for _, cells in rows for place, cell in enumerate(cells) if cell), default=0)
-    return [(line, cells[:width]) for line, cells in rows]
 
 
 def _number(cell: str) -> float:
@@ -132,22 +155,3 @@ def _number(cell: str) -> float:
         return float(cell)
     except ValueError:
         return math.nan
-
-
-def _read(folder: Path, suffix: str) -> dict[Path, str]:
-    files = [file for file in sorted(folder.glob("[!.]*")) if file.suffix.lower() == suffix and file.is_file()]
-    if not files:
-        refuse(f"{folder} is not a folder with {suffix} files in it")
-    if sum(file.stat().st_size for file in files) > MOST_BYTES:
-        refuse(f"the {suffix} files in {folder} come to over {MOST_BYTES >> 20} MiB")
-    contents = {}
-    for file in files:
-        try:
-            contents[file] = file.read_text(encoding="utf-8-sig")
-        except OSError as error:
-            refuse(f"cannot read {file}: {error.strerror}")
-        except UnicodeDecodeError:
-            contents[file] = "\0"
-        if "\0" in contents[file]:
-            refuse(f"{file} is not in UTF-8; save it in that encoding")
-    return contents

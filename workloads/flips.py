@@ -1,6 +1,6 @@
 """Flips bits in the tensors that a rank sends, when told to over a socket. No checksum sees them.
 
-The socket is the abstract one that IBTESTBED_FLIPS names. A request is a JSON list on one line:
+The socket is an abstract one, named by IBTESTBED_FLIPS and the process's id. A request is a JSON list on one line:
 ``add NAME SHARE BITS SEED``, ``remove NAME`` or ``show NAME``. With the variable unset, nothing is ever flipped.
 """
 
@@ -17,23 +17,31 @@ import threading
 import numpy as np
 import torch
 
-BITS = {"sign": (31, 32), "exponent": (23, 31), "mantissa": (0, 23), "any": (0, 32)}  # Of a float32.
+# Each kind of number has the bits of its mantissa, and the whole numbers of its width.
+_FORMATS = {
+    torch.float16: (10, torch.int16),
+    torch.bfloat16: (7, torch.int16),
+    torch.float32: (23, torch.int32),
+    torch.float64: (52, torch.int64),
+}
 
 
 class Flipper:
     def __init__(self, share: float, bits: str, seed: int) -> None:
         self.share = share
-        self.bits = BITS[bits]
+        self.bits = bits
         self.random = np.random.default_rng(seed)  # Not torch's, which the training draws from.
         self.flipped = 0
 
     def corrupt(self, tensor: torch.Tensor) -> None:
         """Flip bits in place. Each number has the same chance of one flipped bit."""
-        words = tensor.view(-1).view(torch.int32)
+        mantissa, whole = _FORMATS[tensor.dtype]
+        words, width = tensor.view(-1).view(whole), 8 * tensor.element_size()
+        spans = {"sign": (width - 1, width), "exponent": (mantissa, width - 1), "mantissa": (0, mantissa)}
         count = int(self.random.binomial(len(words), self.share))
         places = torch.from_numpy(self.random.choice(len(words), count, replace=False)).to(words.device)
-        masks = (1 << self.random.integers(*self.bits, size=count)).astype(np.uint32).view(np.int32)
-        words[places] ^= torch.from_numpy(masks).to(words.device)
+        masks = 1 << self.random.integers(*spans.get(self.bits, (0, width)), size=count)
+        words[places] ^= torch.from_numpy(masks).to(words.device, whole)
         self.flipped += count
 
 
@@ -41,21 +49,29 @@ _flippers: dict[str, Flipper] = {}
 
 
 def corrupt(tensor: torch.Tensor) -> torch.Tensor:
-    """Flip bits of a float32 tensor in place. Call it just before the tensor is sent."""
-    for flipper in list(_flippers.values()):
+    """Flip bits of a tensor's floating-point numbers in place. Call it just before the tensor is sent."""
+    for flipper in list(_flippers.values()) if _can_flip(tensor) and tensor.is_contiguous() else ():
         flipper.corrupt(tensor.detach())
     return tensor
 
 
 def corrupted(tensor: torch.Tensor) -> torch.Tensor:
     """A copy with flipped bits, for a tensor that the sender still needs as it is."""
-    return corrupt(tensor.clone(memory_format=torch.contiguous_format)) if _flippers else tensor
+    return corrupt(tensor.clone(memory_format=torch.contiguous_format)) if _flippers and _can_flip(tensor) else tensor
+
+
+def _can_flip(tensor: torch.Tensor) -> bool:
+    return (
+        tensor.dtype in _FORMATS
+        and tensor.layout == torch.strided
+        and type(tensor) in (torch.Tensor, torch.nn.Parameter)
+    )
 
 
 def listen() -> None:
     if name := os.environ.get("IBTESTBED_FLIPS"):
         server = socket.socket(socket.AF_UNIX)
-        server.bind(f"\0{name}")
+        server.bind(f"\0{name}-{os.getpid()}")
         server.listen()
         threading.Thread(target=_serve, args=(server,), daemon=True).start()
 

@@ -32,9 +32,18 @@ PR_SET_PDEATHSIG, PR_SET_CHILD_SUBREAPER = 1, 36
 LIBC = ctypes.CDLL(None, use_errno=True)
 
 
+def own_program(argv: list[str]) -> list[str]:
+    """The command, with the job's own Python for a script, for `python`, and for a torchrun that its venv lacks."""
+    if argv[0] == "torchrun" and not Path(sys.executable).with_name("torchrun").exists():
+        return [sys.executable, "-m", "torch.distributed.run", *argv[1:]]
+    if argv[0] in ("python", "python3"):
+        return [sys.executable, *argv[1:]]
+    return [sys.executable, *argv] if argv[0].endswith(".py") else argv
+
+
 def execute(argv: list[str]) -> NoReturn:
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
-    argv = [sys.executable, *argv] if argv[0].endswith(".py") else argv
+    argv = own_program(argv)
     try:
         os.execvp(argv[0], argv)
     except OSError as error:
@@ -59,6 +68,9 @@ def become_rank(request: dict[str, Any], handles: list[int], yielding: bool) -> 
         os.environ.update(request["env"])
         # So that `python` and `torchrun` are the job's own.
         os.environ["PATH"] = f"{Path(sys.executable).parent}:{os.environ.get('PATH', os.defpath)}"
+        if "IBTESTBED_HOOK" in request["env"]:
+            hook = str(Path(__file__).with_name("hook"))
+            os.environ["PYTHONPATH"] = ":".join(filter(None, [hook, os.environ.get("PYTHONPATH")]))
         os.chdir(request["folder"] or "/")
         if request["scratch"]:
             Path(request["scratch"]).mkdir(mode=0o700, exist_ok=True)
@@ -126,8 +138,10 @@ def main() -> None:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     if yielding:  # The nodes share their cores.
         os.environ.setdefault("OMP_NUM_THREADS", "1")
-    for module in PRELOAD if "--preload" in sys.argv else ():
-        importlib.import_module(module)
+    if "--preload" in sys.argv:
+        for module in PRELOAD:
+            importlib.import_module(module)
+        sys.modules["examples"].digits()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     idle = [listener.accept()[0]]
     while idle or select.select([listener], [], [], 0)[0]:

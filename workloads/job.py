@@ -4,16 +4,14 @@ from __future__ import annotations
 
 import argparse
 import os
-import sys
-import time
 from datetime import timedelta
 from pathlib import Path
-from typing import TYPE_CHECKING, NoReturn, cast
+from typing import TYPE_CHECKING, cast
 
 import flips
-import reporter
 import torch
 import torch.distributed as dist
+from runtime import refuse, report
 
 if TYPE_CHECKING:
     from queuepairs import Ring
@@ -21,15 +19,11 @@ if TYPE_CHECKING:
 _START_LIMIT_S = 600.0  # Starting may take longer than the timeout that is under study.
 
 
-def report(**values: object) -> None:
-    """Each line carries its own time, so the testbed need not take a core from the job to read it at once."""
-    reporter.report(**values, clock_s=round(time.monotonic(), 6))
-
-
 def parser(description: str | None) -> argparse.ArgumentParser:
     options = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
     options.add_argument("--seed", type=int, default=1)
     options.add_argument("--timeout", type=float, default=30, help="seconds to wait for a collective")
+    options.add_argument("--gpu", action="store_true", help="refuse to run on the CPU")
     options.add_argument("--checkpoints", type=Path, metavar="FOLDER", help="save here, and resume from here")
     options.add_argument("--checkpoint-interval", type=float, default=10, metavar="SECONDS")
     return options
@@ -41,24 +35,27 @@ def add_verbs_options(options: argparse.ArgumentParser) -> None:
     options.add_argument("--retry-count", type=int, default=7)
 
 
-def refuse(message: str) -> NoReturn:
-    """Exit for a mistake in the settings or the data, with argparse's code."""
-    print(f"error: {message}", file=sys.stderr, flush=True)
-    sys.exit(2)
+def _own_gpu() -> torch.device:
+    """This rank's GPU, set to give the same numbers in every run."""
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    if not torch.cuda.is_available():
+        refuse(f"PyTorch, built for CUDA {torch.version.cuda}, can use no GPU here; the driver may be too old for it")
+    if (index := int(os.environ["LOCAL_RANK"])) >= torch.cuda.device_count():
+        refuse(f"each rank needs a GPU of its own, and this node has {torch.cuda.device_count()}; lower ranks_per_node")
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)
 
 
 class Job:
     """This rank's place in the job. It uses NCCL where there is a GPU, and Gloo where there is none."""
 
-    def __init__(self, timeout_s: float) -> None:
+    def __init__(self, options: argparse.Namespace) -> None:
         torch.set_num_threads(1)
-        self.timeout_s = timeout_s
-        self.device = torch.device("cpu")
-        if torch.cuda.is_available():
-            self.device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
-            torch.cuda.set_device(self.device)
+        self.timeout_s: float = options.timeout
+        self.device = _own_gpu() if options.gpu or torch.cuda.is_available() else torch.device("cpu")
         backend = "nccl" if self.device.type == "cuda" else "gloo"
-        dist.init_process_group(backend, timeout=timedelta(seconds=max(timeout_s, _START_LIMIT_S)))
+        dist.init_process_group(backend, timeout=timedelta(seconds=max(self.timeout_s, _START_LIMIT_S)))
         self.rank, self.ranks = dist.get_rank(), dist.get_world_size()
         self.ring: Ring | None = None
 
@@ -71,8 +68,12 @@ class Job:
 
     def group(self, ranks: list[int] | None = None) -> dist.ProcessGroup:
         """A group that gives up after the job's timeout. Every rank calls this, once its slow preparations are over."""
-        dist.barrier()
+        self.barrier()
         return cast("dist.ProcessGroup", dist.new_group(ranks, timeout=timedelta(seconds=self.timeout_s)))
+
+    def barrier(self, group: dist.ProcessGroup | None = None) -> None:
+        """Unless it is told the GPU, NCCL's barrier guesses one from the rank's number."""
+        dist.barrier(group, device_ids=[self.device.index] if self.device.type == "cuda" else None)
 
     def begin(self, backend: str | None = None) -> None:
         flips.listen()
@@ -89,5 +90,5 @@ class Job:
         """Wait for the other ranks, and disconnect. Leaving early would reset connections that still hold data."""
         if self.ring:
             self.ring.report()
-        dist.barrier()
+        self.barrier()
         dist.destroy_process_group()

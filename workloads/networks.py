@@ -1,26 +1,18 @@
-"""The models. Each is a row of layers: one that takes the input, ``depth`` hidden ones, and one that gives scores."""
+"""The small models. Each is a row of layers: one for the input, ``depth`` hidden ones, and one that gives scores."""
 
 from __future__ import annotations
 
 import argparse
 import math
-from pathlib import Path
 from typing import cast
 
 import torch
-from examples import CONTEXT, Examples
-from job import refuse
+from examples import CONTEXT, Examples, square_side
+from runtime import refuse
 from torch import Tensor, nn
 
 HEAD_WIDTH = 8
 WIDTHS = {"mlp": 96, "cnn": 12, "gpt": 32}
-LEARNING_RATES = {"mlp": 0.05, "cnn": 0.02, "gpt": 0.005}
-
-
-def add_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--width", type=int, help="of a layer: its units, or its channels")
-    parser.add_argument("--depth", type=int, help="the hidden layers")
-    parser.add_argument("--data", type=Path, help="a folder of .csv files, or for text of .txt files")
 
 
 class Embedding(nn.Module):
@@ -77,8 +69,7 @@ def _mlp(features: int, width: int, depth: int, classes: int) -> nn.Sequential:
 
 
 def _cnn(features: int, width: int, depth: int, classes: int) -> nn.Sequential:
-    if (side := math.isqrt(features)) ** 2 != features or side < 2:
-        refuse(f"the cnn takes each row as a square image, and {features} numbers do not make one")
+    side = square_side(features)
     pooled = width * (side // 2) ** 2
     return nn.Sequential(
         nn.Sequential(nn.Unflatten(1, (1, side, side)), nn.Conv2d(1, width, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)),
@@ -89,14 +80,6 @@ def _cnn(features: int, width: int, depth: int, classes: int) -> nn.Sequential:
 
 def share(layers: int, stage: int, stages: int) -> slice:
     return slice(layers * stage // stages, layers * (stage + 1) // stages)
-
-
-def optimizer(model: str, part: nn.Module, learning_rate: float | None) -> torch.optim.Optimizer:
-    """The model's optimizer. It steps one tensor at a time, since some may be sharded and some not."""
-    rate = learning_rate or LEARNING_RATES[model]
-    if model == "gpt":
-        return torch.optim.AdamW(part.parameters(), lr=rate, eps=1e-6, foreach=False)
-    return torch.optim.SGD(part.parameters(), lr=rate, momentum=0.9, foreach=False)
 
 
 def loss(scores: Tensor, labels: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ import warnings
 from typing import Any
 
 import flips
+import models
 import networks
 import torch
 import torch.distributed as dist
@@ -23,7 +24,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 
 class Parallelism:
-    def __init__(self, model: nn.Sequential, job: Job) -> None:
+    def __init__(self, model: nn.Module, job: Job) -> None:
         self.job = job
         self.group = job.group()
         self.model = model
@@ -80,9 +81,10 @@ class FullySharded(Parallelism):
 
         warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view")  # None is changed in place.
         mesh = self.mesh()
-        for module in [*self.model, self.model]:
+        layers = models.layers_of(self.model)
+        for module in [*layers, self.model]:
             fully_shard(module, mesh=mesh)
-        hooks = {layer: layer.register_forward_pre_hook(hook_once) for layer in self.model}
+        hooks = {layer: layer.register_forward_pre_hook(hook_once) for layer in layers}
         return self.model
 
 
@@ -136,12 +138,13 @@ class Pipeline(Parallelism):
 
     def weights(self) -> dict[str, Tensor]:
         for rank in range(self.job.ranks):
-            for weight in self._layers(rank).parameters():
+            for weight in self._layers(rank).state_dict().values():
                 dist.broadcast(weight.detach(), rank, self.group)
         return super().weights()
 
     def _layers(self, rank: int) -> nn.Module:
-        return self.model[networks.share(len(self.model), rank, self.job.ranks)]
+        layers = models.layers_of(self.model)
+        return nn.Sequential(*layers[networks.share(len(layers), rank, self.job.ranks)])
 
 
 PARALLELISMS = {"ddp": DataParallel, "fsdp": FullySharded, "pipeline": Pipeline, "tensor": TensorParallel}

@@ -9,7 +9,6 @@ from typing import Any
 import ring
 import torch
 import torch.distributed as dist
-from job import report
 from pyverbs.addr import GID, AHAttr, GlobalRoute
 from pyverbs.cq import CQ
 from pyverbs.device import Context
@@ -17,6 +16,7 @@ from pyverbs.mr import MR
 from pyverbs.pd import PD
 from pyverbs.qp import QP, QPAttr, QPCap, QPInitAttr
 from pyverbs.wr import SGE, RecvWR, SendWR
+from runtime import report
 from torch import Tensor
 
 # From verbs.h. pyverbs has moved its own names for them between releases.

@@ -8,9 +8,7 @@ from __future__ import annotations
 import argparse
 import asyncio
 import contextlib
-import fcntl
 import itertools
-import os
 import socket
 import socketserver
 import struct
@@ -20,13 +18,13 @@ from collections.abc import Iterator
 
 import flips
 import torch
+from runtime import own_address
 from services import Request, Service
 from torch import Tensor
 
 _COUNT = struct.Struct("<i")
 _STOP = -1
-_SIOCGIFADDR = 0x8915
-_FAILURES = (OSError, EOFError, asyncio.TimeoutError)
+FAILURES = (OSError, EOFError, asyncio.TimeoutError)
 
 Address = tuple[str, int]
 _Link = tuple[asyncio.StreamReader, asyncio.StreamWriter]
@@ -40,20 +38,12 @@ def _unpack(data: bytes) -> Tensor:
     return torch.frombuffer(bytearray(data), dtype=torch.float32)
 
 
-def _own_address() -> str:
-    """This host's address on the interface that Gloo would use."""
-    if not (interface := os.environ.get("GLOO_SOCKET_IFNAME")):
-        return socket.gethostbyname(socket.gethostname())
-    with socket.socket() as any_socket:
-        return socket.inet_ntoa(fcntl.ioctl(any_socket, _SIOCGIFADDR, struct.pack("40s", interface.encode()))[20:24])
-
-
 class Replica(socketserver.ThreadingTCPServer):
     daemon_threads = True
     request_queue_size = 1024
 
     def __init__(self, service: Service) -> None:
-        super().__init__((_own_address(), 0), socketserver.BaseRequestHandler)
+        super().__init__((own_address(), 0), socketserver.BaseRequestHandler)
         self.address: Address = self.socket.getsockname()
         self._service = service
         self._turn = threading.Lock()
@@ -84,15 +74,12 @@ class Replica(socketserver.ThreadingTCPServer):
                     link.sendall(_pack(x))
 
 
-class Router:
-    """The replicas take turns. With failover, one that fails a try gets no more until it says that it is well."""
+class Client:
+    """Sends each request when it falls due, and keeps its connections to the replicas."""
 
-    def __init__(self, addresses: list[Address], options: argparse.Namespace) -> None:
-        self._options = options
-        self._retry_after_s: float = options.retry_after or options.deadline / 3
+    def __init__(self, addresses: list[Address], patience_s: float) -> None:
+        self._patience_s = patience_s  # How long it tries to tell a replica to end.
         self._idle: dict[Address, list[_Link]] = {address: [] for address in addresses}
-        self._down: dict[Address, asyncio.Task[None]] = {}
-        self._turns = itertools.count()
         self._loop = asyncio.new_event_loop()
 
     def serve(self, requests: Iterator[Request], closing: float) -> None:
@@ -107,31 +94,15 @@ class Router:
         self._loop.run_until_complete(route_all())
 
     def close(self) -> None:
-        for watcher in self._down.values():
-            watcher.cancel()
-        self._loop.run_until_complete(asyncio.sleep(0))
+        for task in (unfinished := asyncio.all_tasks(self._loop)):
+            task.cancel()
+        self._loop.run_until_complete(asyncio.wait(unfinished) if unfinished else asyncio.sleep(0))
         for address in self._idle:
-            with contextlib.suppress(OSError), socket.create_connection(address, self._retry_after_s) as link:
+            with contextlib.suppress(OSError), socket.create_connection(address, self._patience_s) as link:
                 link.sendall(_COUNT.pack(_STOP))
 
     async def _route(self, request: Request, closing: float) -> None:
-        """Try the replicas in turn. The last try has until the deadline, and the warm-up as long as it needs."""
-        address = self._next()
-        for left in reversed(range(self._options.retries + 1)):
-            until = request.due + self._options.deadline if request.number else closing
-            timeout_s = max(self._retry_after_s, 0 if left and request.number else until - time.monotonic())
-            with contextlib.suppress(*_FAILURES):
-                await self._ask(address, request, timeout_s)
-                break
-            if self._options.failover:
-                if address not in self._down:
-                    self._down[address] = asyncio.create_task(self._await_health(address))
-                address = self._next()
-        request.end()
-
-    def _next(self) -> Address:
-        choices = [address for address in self._idle if address not in self._down] or list(self._idle)
-        return choices[next(self._turns) % len(choices)]
+        raise NotImplementedError
 
     async def _ask(self, address: Address, request: Request | None, timeout_s: float) -> None:
         """Put a request to one replica, and give up after a silence of ``timeout_s``."""
@@ -151,9 +122,43 @@ class Router:
             raise
         idle.append((reader, writer))
 
+
+class Router(Client):
+    """The replicas take turns. With failover, one that fails a try gets no more until it says that it is well."""
+
+    def __init__(self, addresses: list[Address], options: argparse.Namespace) -> None:
+        self._options = options
+        self._retry_after_s: float = options.retry_after or options.deadline / 3
+        super().__init__(addresses, self._retry_after_s)
+        self._down: dict[Address, asyncio.Task[None]] = {}
+        self._turns = itertools.count()
+
+    def close(self) -> None:
+        self._down.clear()
+        super().close()
+
+    async def _route(self, request: Request, closing: float) -> None:
+        """Try the replicas in turn. The last try has until the deadline, and the warm-up as long as it needs."""
+        address = self._next()
+        for left in reversed(range(self._options.retries + 1)):
+            until = request.due + self._options.deadline if request.number else closing
+            timeout_s = max(self._retry_after_s, 0 if left and request.number else until - time.monotonic())
+            with contextlib.suppress(*FAILURES):
+                await self._ask(address, request, timeout_s)
+                break
+            if self._options.failover:
+                if address not in self._down:
+                    self._down[address] = asyncio.create_task(self._await_health(address))
+                address = self._next()
+        request.end()
+
+    def _next(self) -> Address:
+        choices = [address for address in self._idle if address not in self._down] or list(self._idle)
+        return choices[next(self._turns) % len(choices)]
+
     async def _await_health(self, address: Address) -> None:
         while address in self._down:
             await asyncio.sleep(self._retry_after_s)
-            with contextlib.suppress(*_FAILURES):
+            with contextlib.suppress(*FAILURES):
                 await self._ask(address, None, self._retry_after_s)
                 del self._down[address]

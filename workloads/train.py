@@ -7,26 +7,30 @@ from __future__ import annotations
 
 import argparse
 import copy
-import hashlib
+import json
 import time
 
-import examples
+import fingerprint
+import models
 import networks
 import torch
+import torch.distributed as dist
 from checkpoints import Checkpoints
-from job import Job, add_verbs_options, parser, refuse, report
+from examples import Examples
+from job import Job, add_verbs_options, parser
 from pacing import Pace
 from parallelisms import PARALLELISMS
+from runtime import in_one_line, refuse, report
 from torch import Tensor, nn
 
-BATCH_SIZES = {"mlp": 32, "cnn": 32, "gpt": 4}
+_SCORED_AT_ONCE = 8  # Of a large model's examples.
+_TRANSFERS = {"ddp": 2, "fsdp": 3}  # How often a step sends each weight, or its gradient, around the ranks.
 
 
 def read_options(arguments: list[str] | None = None) -> argparse.Namespace:
     options = parser(__doc__)
-    options.add_argument("--model", choices=networks.WIDTHS, default="mlp")
     options.add_argument("--parallelism", choices=PARALLELISMS, default="ddp")
-    networks.add_options(options)
+    models.add_options(options)
     add_verbs_options(options)
     options.add_argument("--steps", type=int, default=600)
     options.add_argument("--batch-size", type=int, help="for each rank")
@@ -37,32 +41,67 @@ def read_options(arguments: list[str] | None = None) -> argparse.Namespace:
 
 
 @torch.no_grad()
-def evaluate(model: nn.Module, data: examples.Examples, device: torch.device) -> dict[str, float]:
-    scores, labels = model(data.held_out_inputs.to(device)), data.held_out_labels.to(device)
-    right = int((scores.argmax(dim=-1) == labels).sum())
-    return {"accuracy": right / labels.numel(), "held_out_loss": networks.loss(scores, labels).item()}
+def score(model: nn.Module, inputs: Tensor, labels: Tensor) -> Tensor:
+    """How many labels the model got right, and the sum of its losses on them."""
+    scores = model.eval()(inputs)
+    return torch.stack([(scores.argmax(dim=-1) == labels).sum(), networks.loss(scores, labels) * labels.numel()])
 
 
-def describe(weights: dict[str, Tensor]) -> dict[str, object]:
-    """A hash, and 16 fixed random projections, from which the distance between two models can be estimated."""
-    flat = torch.cat([weight.flatten().cpu() for weight in weights.values()])
-    directions = torch.Generator().manual_seed(0)
-    sketch = [float(torch.randn(len(flat), generator=directions) @ flat) for _ in range(16)]
-    return {"weights_sha256": hashlib.sha256(flat.numpy().tobytes()).hexdigest(), "weights_sketch": sketch}
+def evaluation(sums: Tensor, data: Examples) -> dict[str, float]:
+    right, loss = sums.tolist()
+    return {"accuracy": right / data.held_out_labels.numel(), "held_out_loss": loss / data.held_out_labels.numel()}
+
+
+def evaluate(model: nn.Module, data: Examples, job: Job, group: dist.ProcessGroup | None) -> None:
+    """Rank 0 scores a small model alone. With a group, each rank takes a share, so that none waits long for another."""
+    inputs, labels = data.held_out_inputs.to(job.device), data.held_out_labels.to(job.device)
+    sums = torch.zeros(2, device=job.device)
+    if group:
+        for start in range(job.rank * _SCORED_AT_ONCE, len(labels), job.ranks * _SCORED_AT_ONCE):
+            batch = slice(start, start + _SCORED_AT_ONCE)
+            sums += score(model, inputs[batch], labels[batch])
+        dist.all_reduce(sums, group=group)
+    elif job.rank == 0:
+        sums = score(model, inputs, labels)
+    if job.rank == 0:
+        report(**evaluation(sums, data))
+
+
+def build(options: argparse.Namespace, data: Examples, ranks: int) -> nn.Module:
+    stages, shards = (ranks if options.parallelism == name else 1 for name in ("pipeline", "tensor"))
+    return models.build(options, data, stages, shards)
+
+
+def check(options: argparse.Namespace, data: Examples) -> None:
+    """Put a batch through the model, and print how much a step would send."""
+    model = build(options, data, options.check)
+    if options.parallelism == "fsdp":
+        models.layers_of(model)
+    inputs, labels = data.draw(min(2, options.batch_size or 2), torch.Generator())
+    try:
+        with torch.no_grad():
+            networks.loss(model(inputs), labels)
+    except (RuntimeError, ValueError, IndexError, TypeError) as error:
+        refuse(f"{options.model} cannot take this data: {in_one_line(error)}")
+    size_bytes = sum(weight.numel() * weight.element_size() for weight in model.parameters())
+    print(json.dumps({"step_bytes": size_bytes * _TRANSFERS.get(options.parallelism, 0) * (1 - 1 / options.check)}))
 
 
 def main() -> None:
     options = read_options()
-    data = examples.load(options.model, options.data)
+    data = models.examples_for(options)
     if options.verbs and options.parallelism != "ddp":
         refuse("--verbs carries only the parallelism ddp")
-    job = Job(options.timeout)
+    if options.check:
+        check(options, data)
+        return
+    job = Job(options)
     job.connect(options)
-    stages, shards = (job.ranks if options.parallelism == name else 1 for name in ("pipeline", "tensor"))
-    whole = networks.build(options, data, stages, shards).to(job.device)
+    whole = build(options, data, job.ranks).to(job.device)
     spread = PARALLELISMS[options.parallelism](copy.deepcopy(whole), job)
-    optimizer = networks.optimizer(options.model, spread.part, options.learning_rate)
-    batch_size = options.batch_size or BATCH_SIZES[options.model]
+    optimizer = models.optimizer(options.model, spread.part, options.learning_rate)
+    batch_size = options.batch_size or models.batch_size(options.model)
+    work = {"samples": batch_size, "tokens": batch_size * data.labels.shape[1] if data.labels.dim() > 1 else None}
     order = torch.Generator().manual_seed(options.seed)
 
     def learn(order: torch.Generator) -> float | None:
@@ -88,18 +127,18 @@ def main() -> None:
         job.synchronise()
         # A thread that waits for a GPU spins, so there its processor time says nothing.
         compute_s = time.thread_time() - began_computing if job.device.type == "cpu" else None
-        report(step=step, step_time_s=time.perf_counter() - began, compute_s=compute_s, loss=loss, samples=batch_size)
+        report(step=step, step_time_s=time.perf_counter() - began, compute_s=compute_s, loss=loss, **work)
         if step % options.evaluate_every == 0 or step == options.steps:
             whole.load_state_dict(spread.weights())
-            if job.rank == 0:
-                report(**evaluate(whole, data, job.device))
+            evaluate(whole, data, job, None if models.is_small(options.model) else spread.group)
         every = options.checkpoint_every
         if checkpoints and (step % every == 0 if every else pace.is_due(step)):
             began = time.perf_counter()
             checkpoints.save(step)
             report(checkpoint_s=time.perf_counter() - began)
 
-    report(**describe(spread.weights()))
+    weights = spread.weights()  # A rank's batch statistics are its own, so only what is learnt is described.
+    report(**fingerprint.describe(weights[name] for name, _ in whole.named_parameters()))
     job.leave()
 
 

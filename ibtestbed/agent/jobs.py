@@ -191,7 +191,8 @@ class ForkServer:
 
     def __init__(self, session: Session, order: Warm) -> None:
         self._path = order.socket
-        self._argv = [order.python, str(session.folder.root / "workloads.pyz"), *order.options]
+        # Unless C's stdout is unbuffered too, NCCL's log comes in blocks that end in the middle of a rank's own lines.
+        self._argv = [order.python, "-u", str(session.folder.root / "workloads.pyz"), *order.options]
         self._identity: dict[str, Any] = {}
         self.env = dict(os.environ)
         if order.user:  # The agent is root by sudo, and the job must not be.
@@ -288,8 +289,8 @@ class Rank:
         code = None  # It stays None if the fork server itself goes away.
         with self._link, self._link.makefile("rb") as answers, contextlib.suppress(OSError, ValueError):
             self._pid = int(answers.readline())
-            ranks.enrol(self._session.folder, self._pid, self._flips)
-            code = int(answers.readline())
+            with ranks.enrolled(self._session.folder, self._order.rank, self._pid, self._flips):
+                code = int(answers.readline())
         self._ended.set()
         self.pipes.close()
         self._outbox.put(Exited(self._order.trial, self._order.rank, code))

@@ -25,7 +25,7 @@ class AttachOptions:
 
 @dataclass(frozen=True)
 class Warm:
-    """Start the fork server, from which the node's ranks are forked."""
+    """Start a fork server, from which the node's ranks are forked."""
 
     socket: str
     python: str
@@ -43,6 +43,7 @@ class Launch:
     argv: list[str]
     env: dict[str, str]
     folder: str | None
+    server: str  # The socket of the fork server that starts it.
     scratch: str | None  # A folder that is made for the rank, and removed when it ends.
     rendezvous_port: int
     stamps_its_lines: bool = False  # Its stdout says when it was printed, so it can be read at leisure.

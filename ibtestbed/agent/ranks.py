@@ -1,4 +1,4 @@
-"""The node's rank, and the commands that act on it: ``ranks signal|show`` and ``ranks flips add|remove|show``."""
+"""The node's ranks, and the commands that act on them: ``ranks signal|show`` and ``ranks flips add|remove|show``."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import json
 import os
 import signal
 import socket
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from .folder import Folder, write_json
@@ -50,36 +50,54 @@ def _read(pid: int, name: str) -> str:
         return ""
 
 
-def enrol(folder: Folder, pid: int, flips: str) -> None:
-    """Record the node's rank with its start time, so that no later process with its id is taken for it."""
-    write_json(folder.root / "rank.json", [pid, status(pid)[2], flips])
+@contextlib.contextmanager
+def enrolled(folder: Folder, rank: int, pid: int, flips: str) -> Iterator[None]:
+    """Record one of the node's ranks with its start time, so that no later process with its id is taken for it."""
+    file = folder.root / f"rank-{rank}-{pid}.json"
+    write_json(file, [rank, pid, status(pid)[2], flips])
+    try:
+        yield
+    finally:
+        file.unlink(missing_ok=True)
 
 
-def _find(folder: Folder) -> tuple[str, int, str]:
-    with contextlib.suppress(FileNotFoundError, ValueError):  # A power cut can leave it empty.
-        pid, started, flips = json.loads((folder.root / "rank.json").read_bytes())
-        state, _, now_started = status(pid)
-        if now_started == started and state not in "XZ":
-            return "stopped" if state == "T" else "running", pid, flips
-    return "gone", 0, ""
+def _living(folder: Folder) -> list[tuple[int, str]]:
+    """The id of each rank's process and the name of its sockets for flips, in the order of the ranks."""
+    found = []
+    for file in folder.root.glob("rank-*.json"):
+        with contextlib.suppress(FileNotFoundError, ValueError):  # A power cut can leave it empty.
+            rank, pid, started, flips = json.loads(file.read_bytes())
+            if status(pid)[2] == started and is_alive(pid):
+                found.append((rank, pid, flips))
+    return [(pid, flips) for _, pid, flips in sorted(found)]
 
 
-def _ask(address: str, words: list[str]) -> str:
-    with socket.socket(socket.AF_UNIX) as link:
-        link.settimeout(5)
-        link.connect(f"\0{address}")
-        link.sendall(json.dumps(words).encode() + b"\n")
-        return link.makefile().readline().strip()
+def _ask_for_flips(ranks: list[tuple[int, str]], words: Iterable[str]) -> set[str]:
+    """The answers of every process of these ranks that listens. Each gets a seed of its own."""
+    seed, answers = int(os.environ.get("IBTESTBED_SEED", "0")), list[str]()
+    for address in [f"\0{flips}-{member}" for pid, flips in ranks for member in family(pid)]:
+        with socket.socket(socket.AF_UNIX) as link:
+            link.settimeout(5)
+            try:
+                link.connect(address)
+                link.sendall(json.dumps([*words, str(seed + len(answers))]).encode() + b"\n")
+                answers.append(link.makefile().readline().strip())
+            except ConnectionRefusedError:  # It is a launcher, or a loader of data.
+                continue
+            except OSError as error:
+                raise StepError(f"the rank does not answer: {error}") from None
+    if not answers:
+        raise StepError("the rank does not answer: none of its processes has joined a torch.distributed group")
+    return set(answers)
 
 
 def main(folder: Folder, verb: str, *words: str) -> None:
-    state, pid, flips = _find(folder)
-    if verb == "show" or state == "gone":
-        print(state)
+    ranks = _living(folder)
+    if not ranks:
+        print("gone")
+    elif verb == "show":
+        print(" and ".join(sorted({"stopped" if status(pid)[0] == "T" else "running" for pid, _ in ranks})))
     elif verb == "signal":
-        signal_all(family(pid), signal.Signals[f"SIG{words[0]}"])
+        signal_all([member for pid, _ in ranks for member in family(pid)], signal.Signals[f"SIG{words[0]}"])
     else:
-        try:
-            print(_ask(flips, [*words, os.environ.get("IBTESTBED_SEED", "0")]))
-        except OSError as error:
-            raise StepError(f"the rank does not answer: {error}") from None
+        print(" and ".join(sorted(_ask_for_flips(ranks, words))))

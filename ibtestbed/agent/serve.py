@@ -165,7 +165,7 @@ class Agent:
         self._runner = runner
         self._start_watchdog = start_watchdog
         self._obeyed: set[int | None] = set()
-        self._server: ForkServer | None = None
+        self._servers: dict[str, ForkServer] = {}  # There is one for each Python that jobs use.
         self._outbox = Outbox(session.outbox, session.ring)
         self._ranks: list[Rank] = []
         self._injections: list[Injection] = []
@@ -195,11 +195,10 @@ class Agent:
 
     def _obey(self, order: protocol.Request) -> None:
         if isinstance(order, protocol.Warm):
-            self._server = ForkServer(self._session, order)
-            self._server.hold()
+            self._servers[order.socket] = ForkServer(self._session, order)
+            self._servers[order.socket].hold()
         elif isinstance(order, protocol.Launch):
-            assert self._server
-            self._ranks.append(Rank(self._session, self._server, self._outbox, order))
+            self._ranks.append(Rank(self._session, self._servers[order.server], self._outbox, order))
         elif isinstance(order, protocol.Fire):
             self._injections.append(Injection(self._session, order, self._runner))
             self._session.clock.start(self._injections[-1].fire)

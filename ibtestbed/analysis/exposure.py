@@ -1,7 +1,6 @@
 """Whether a fault met the job's traffic, and for how long it cut the job off."""
 
 from collections.abc import Iterable, Sequence
-from itertools import permutations
 
 from ibtestbed.analysis.summary import RetryLine, TrialSummary
 from ibtestbed.analysis.timeline import FaultHistory, Timeline, Traffic
@@ -18,22 +17,21 @@ _LEAST_SHARE = 0.05
 
 
 def job_paths(timeline: Timeline, at_s: float) -> dict[tuple[str, str], Route]:
-    """The route from each of the job's nodes to each other one, by the subnet manager's tables."""
+    """The routes between the job's ports, by the subnet manager's tables. The keys are the names of their ends."""
     topology, routing = timeline.topology, timeline.routing_at(at_s)
     if routing is None:
         return {}
 
-    def path(source: str, to: str) -> Route:
-        own, far = timeline.failovers.ports(source, to, at_s) or (topology.job_port(source), topology.job_port(to))
+    def route(source: Port, to: Port) -> Route:
+        return trace(topology, routing.tables, source, routing.lids.get(topology.end_name(to), 0))
 
-        def to_port(host: str, port: Port) -> Route:
-            lid = routing.lids.get(host if port == topology.job_port(host) else str(port), 0)
-            return trace(topology, routing.tables, own, lid)
-
+    paths = {}
+    for source, to in timeline.trial.job.port_pairs(topology):
+        ends = topology.end_name(source), topology.end_name(to)
+        own, far = timeline.failovers.ports(*ends, at_s) or (source, to)
         # A node that its own switch has no route to is off the fabric, and cannot send either.
-        return to_port(source, own) and to_port(to, far)
-
-    return {(source, to): path(source, to) for source, to in permutations(timeline.trial.job.nodes, 2)}
+        paths[ends] = route(own, own) and route(own, far)
+    return paths
 
 
 def changed_paths(timeline: Timeline, fault: FaultHistory) -> dict[tuple[str, str], tuple[Route, Route]]:
@@ -121,16 +119,18 @@ def _host_traffic(timeline: Timeline) -> list[Traffic]:
     if moves_traffic(job):
         ports = [port for node in job.nodes for port in topology.rails(node)]
     else:
-        ports = [topology.job_port(node) for node in job.nodes]
+        ports = [port for node in job.nodes for port in job.ports(topology, node)]
     return [timeline.traffic[cable] for port in ports if (cable := topology.cable_at.get(port)) in timeline.traffic]
 
 
 def outage_s(timeline: Timeline) -> float | None:
     """The longest that a fault silenced a cable of the job's own, which nothing can be routed around."""
-    topology = timeline.topology
-    own = {topology.cable_at.get(topology.job_port(host)) for host in timeline.trial.job.nodes}
+    job = timeline.trial.job
+    own = job.cables(timeline.topology)
     met = (each for each in timeline.faults if each.is_under_job and "effective" in each.phases_s)
     outages = (each for each in met if each.kind.is_outage(each.plan.parameters))
+    if job.rails > 1:  # It may leave some of its rails idle.
+        outages = (each for each in outages if is_exposed(timeline, each) is not False)
     silences_s = (_silence_s(timeline, each, cable) for each in outages for cable in each.cables if cable in own)
     return max(silences_s, default=None)
 

@@ -11,9 +11,10 @@ from math import ceil, inf
 import numpy as np
 from numpy.typing import NDArray
 
+from ibtestbed.analysis.requests import Requests
 from ibtestbed.analysis.summary import Recovery
 from ibtestbed.analysis.timeline import FaultHistory, Timeline
-from ibtestbed.analysis.work import SLOW_STEP, Floats, Progress, Requests, horizon_s
+from ibtestbed.analysis.work import SLOW_STEP, Floats, Progress, horizon_s
 
 # A step's allowance, as a multiple of its usual time.
 _LEAST_MARGIN, _MARGIN_AFTER_UNDO, _WIDEST_MARGIN = 1 / 0.9, 4 / 3, 2.0

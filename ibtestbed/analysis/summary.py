@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any, Literal, TypeVar
 
 from ibtestbed.jobs import workload_named
+from ibtestbed.measures import MEASURES, Measure
 from ibtestbed.plan import title
 from ibtestbed.protections import NONE, protections_named
 from ibtestbed.records import Cause, Integrity, Outcome, RecoveryStatus
@@ -46,6 +47,24 @@ class CollectiveSummary:
 
 
 @dataclass(frozen=True, kw_only=True)
+class WireUse:
+    """How a baseline's time divided between the wire and computation."""
+
+    busy: float  # The share of the time for which the busiest host, or cable on the job's routes, was sending.
+    communication_s: float  # The time for which the busiest host was sending or receiving.
+    computation_s: float
+    is_computation_measured: bool  # If not, it is taken to be all the rest of the time.
+    ratio: float | None
+
+
+@dataclass(frozen=True)
+class TierSummary:
+    name: str
+    taken: int  # The requests that got this tier's answer.
+    accuracy: float | None  # That of all its answers, taken or not.
+
+
+@dataclass(frozen=True, kw_only=True)
 class RequestSummary:
     due: int
     timely: int
@@ -58,6 +77,7 @@ class RequestSummary:
     deadline_s: float
     first_token_s: Latency | None
     between_tokens_s: Latency | None
+    tiers: list[TierSummary] = field(default_factory=list)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -176,6 +196,9 @@ class TrialSummary(Recovery):
     foreign_cores: float | None = None
     launched: float | None = None  # It is in seconds since 1970.
     start_up_s: float = 0.0
+    timely_accuracy: float | None = None
+    tokens_per_s: float | None = None
+    wire: WireUse | None = None
 
     @property
     def title(self) -> str:
@@ -349,6 +372,19 @@ class Summary:
     @cached_property
     def by_id(self) -> dict[str, TrialSummary]:
         return {trial.id: trial for trial in self.trials}
+
+    def applicable(self, measures: Iterable[Measure]) -> list[Measure]:
+        """These measures, less those that only a kind of job which the run lacks would have."""
+        return [
+            measure
+            for measure in measures
+            if not measure.is_optional or any(measure.of(trial) is not None for trial in self.trials)
+        ]
+
+    @cached_property
+    def scaled_measures(self) -> list[Measure]:
+        """The measures whose effects are tested."""
+        return self.applicable(measure for measure in MEASURES.values() if measure.scale)
 
     @cached_property
     def by_title(self) -> dict[str, list[TrialSummary]]:

@@ -12,8 +12,9 @@ from typing import Any, TypeVar, get_args
 import numpy as np
 
 from ibtestbed import records
+from ibtestbed.analysis.requests import Requests, by_number, due_as_reported, steadily_due
 from ibtestbed.analysis.summary import Transport
-from ibtestbed.analysis.work import Floats, Progress, Requests, Steps, renumbered
+from ibtestbed.analysis.work import Floats, Progress, Steps, renumbered
 from ibtestbed.diagnosis.doctor import Doctor, slowdowns
 from ibtestbed.diagnosis.findings import Case
 from ibtestbed.fabric.counters import Reading, Sweep, data_gain
@@ -23,7 +24,7 @@ from ibtestbed.faults.kinds import kind_of
 from ibtestbed.jobs import workload_of
 from ibtestbed.jobs.transport import budget_s
 from ibtestbed.plan import Job, PlannedFault
-from ibtestbed.records import Cause, Event, Outcome, PathChanged, RankExited, Swept, Symptom
+from ibtestbed.records import Cause, Event, Outcome, PathChanged, RankExited, Swept, Symptom, most_direct
 from ibtestbed.store.runfolder import TrialRecord
 
 _Event = TypeVar("_Event")
@@ -154,19 +155,17 @@ class Timeline:
         vital_ranks, is_users = self.workload.vital_ranks(), self.workload.is_users_program
         exits = [each for each in every(RankExited) if each.rank in vital_ranks]
         has_ended_well = [each.code for each in exits] == [0] * len(vital_ranks)
-        reports, evaluations = every(records.StepFinished), every(records.Evaluated)
+        reports, evaluations = most_direct(every(records.StepFinished)), most_direct(every(records.Evaluated))
         if is_users and self.restarts and has_ended_well and baseline and baseline.progress.completed:
             reports, evaluations = renumbered(reports, evaluations, every(records.Restarted), baseline.steps)
         self.steps: Steps = Steps(job, reports, evaluations)
-        capacity = next((each.capacity_per_s for each in every(records.Calibrated)), None)
-        load, ends = self.workload.load(), every(records.RequestEnded)
-        self.requests = Requests(load, job.steps or 0, ends, self.launched, capacity) if load else None
+        self.requests: Requests | None = self._requests(baseline.requests if baseline else None, has_ended_well)
 
         work = self.requests or self.steps
-        self._is_silent = len(work.finished) < (2 if is_users else 1)
+        self._is_silent = len(work.finished) < (2 if is_users and not self.requests else 1)
         self._finished = np.array([self.launched]) if self._is_silent else work.finished
         self.origin = float(self._finished[0])  # It is on the run's clock.
-        reported = len(ends) if self.requests else len(self._finished)
+        reported = len(every(records.RequestEnded)) if self.requests else len(self._finished)
         completed = has_ended_well and self.workload.has_done_its_work(reported, self.restarts)
         end_s = float(max(self._end(exits, completed), self._finished[-1])) - self.origin
         self.progress: Progress = Progress(self._finished[1:] - self.origin, work.samples, completed, end_s)
@@ -176,7 +175,8 @@ class Timeline:
         self.faults = [self._history(number, exited) for number in range(len(self.trial.faults))]
         self.failovers = Failovers(every(PathChanged), self.origin, end_s)
         self.loads = every(records.LoadMeasured)
-        self.weights = [each for _, each in sorted({each.rank: each for each in every(records.Weights)}.items())]
+        weights = {each.rank: each for each in most_direct(every(records.Weights))}
+        self.weights = [each for _, each in sorted(weights.items())]
 
     def every(self, kind: type[_Event]) -> list[_Event]:
         return self._events[kind]
@@ -231,6 +231,19 @@ class Timeline:
     def routing_at(self, at_s: float) -> records.Routing | None:
         """The routing that was last read before that moment."""
         return next((each for each in reversed(self.every(records.Routing)) if each.t - self.origin <= at_s), None)
+
+    def _requests(self, baseline: Requests | None, has_ended_well: bool) -> Requests | None:
+        if not (load := self.workload.load()):
+            return None
+        reports = by_number(self.every(records.RequestEnded))
+        if load.rate_per_s:
+            due = steadily_due(reports, self.trial.job.steps or 0, load.rate_per_s, self.launched)
+        else:
+            due = due_as_reported(reports, baseline, not has_ended_well, self.launched)
+        if not due:
+            return None
+        is_judged = any(each.right is not None for each in reports.values()) or bool(baseline and baseline.is_judged)
+        return Requests(due, reports, deadline_s=load.deadline_s, rate_per_s=load.rate_per_s, is_judged=is_judged)
 
     def _end(self, exits: list[RankExited], completed: bool) -> float:
         """When the job did its last work, or else when it died, on the run's clock."""

@@ -9,17 +9,19 @@ import numpy as np
 from ibtestbed.analysis import recovery
 from ibtestbed.analysis.detection import Scorecard
 from ibtestbed.analysis.exposure import changed_paths, is_exposed, met_nothing, outage_s
+from ibtestbed.analysis.requests import percentiles
 from ibtestbed.analysis.summary import FaultSummary, Latency, Recovery, TrialSummary
 from ibtestbed.analysis.timeline import FaultHistory, Timeline
 from ibtestbed.analysis.validity import disturbance, foreign_cores, invalid_reason
-from ibtestbed.analysis.work import percentiles, stall_s, step_availability, throughput_per_s
+from ibtestbed.analysis.wire import wire_use
+from ibtestbed.analysis.work import stall_s, step_availability, throughput_per_s
 from ibtestbed.plan import Trial
-from ibtestbed.records import Checkpointed, Integrity, RankStack, Weights
+from ibtestbed.records import Calibrated, Checkpointed, Integrity, RankStack, TierScored, Weights
 
 TOLERANCE = 1e-4  # Two models are alike if their distance is under this share of the baseline's norm.
 _TARGET_SHARE = 0.95  # The default target is this share of the baseline's final accuracy.
 
-Answer = tuple[tuple[int, ...] | None, int | None]  # The class or the tokens, and the checksum of the model's outputs.
+Answer = tuple[tuple[int, ...], int | None]  # The class or the tokens, and the checksum of the model's outputs.
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,9 @@ class Result:
     @classmethod
     def of(cls, timeline: Timeline) -> "Result":
         served = timeline.requests
-        answers = {number: (each.answer, each.checksum) for number, each in served.answers.items()} if served else None
+        answers = (
+            {n: (each.answer, each.checksum) for n, each in served.answers.items() if each.answer} if served else None
+        )
         share = timeline.steps.share_right()
         return cls(timeline.progress.completed, answers, share, timeline.weights, timeline.workload.is_users_program)
 
@@ -74,6 +78,8 @@ def summarise_trial(timeline: Timeline, baseline: Timeline | None) -> TrialSumma
     reference = baseline.progress if baseline and baseline.progress.is_known else None
     is_known = own.is_known and (baseline is None or baseline.progress.is_known)
     result = integrity(Result.of(timeline), Result.of(baseline) if baseline else None)
+    if result == "diverged" and baseline and not _is_repeatable(timeline, baseline):
+        result = "unknown"
     met = _faults_that_met(timeline, timeline.outcome == "completed" and result != "diverged")
     recoveries = recovery.recoveries(timeline, baseline, met) if baseline and reference else {}
     scorecard = Scorecard(timeline.cases, timeline.faults, met, timeline.origin)
@@ -89,6 +95,10 @@ def summarise_trial(timeline: Timeline, baseline: Timeline | None) -> TrialSumma
     usual_accuracy = baseline.steps.accuracies(0).final if baseline else None
     target = timeline.workload.accuracy_target() or (usual_accuracy and _TARGET_SHARE * usual_accuracy)
     availability = step_availability(own, reference) if reference and is_known else None
+    throughput = throughput_per_s(own, reference) if is_known else None
+    tokens = (requests or timeline.steps).tokens_per_sample()
+    capacity = next((each.capacity_per_s for each in timeline.every(Calibrated)), None)
+    job = trial.job
     return TrialSummary(
         id=trial.id,
         scenario=trial.scenario,
@@ -98,7 +108,7 @@ def summarise_trial(timeline: Timeline, baseline: Timeline | None) -> TrialSumma
         attempt=timeline.record.attempt,
         baseline_id=trial.baseline_id,
         relayed=[str(cable) for each in trial.machinery for cable in sorted(each.cables)],
-        workload={"name": trial.job.workload, "nodes": list(trial.job.nodes), **trial.job.settings},
+        workload={"name": job.workload, "nodes": list(job.nodes), "ranks_per_node": job.ranks_per_node, **job.settings},
         transport=timeline.transport,
         workload_seed=trial.workload_seed,
         fault_seed=trial.fault_seed,
@@ -125,7 +135,10 @@ def summarise_trial(timeline: Timeline, baseline: Timeline | None) -> TrialSumma
         time_to_accuracy_s=timeline.steps.accuracies(timeline.origin).first_reaching_s(target) if target else None,
         weights_sha256=timeline.weights[0].weights_sha256 if own.completed and timeline.weights else None,
         latency_s=_latency(timeline),
-        throughput_per_s=throughput_per_s(own, reference) if is_known else None,
+        throughput_per_s=throughput,
+        tokens_per_s=throughput * tokens if tokens and throughput is not None else None,
+        timely_accuracy=requests.timely_accuracy if requests else None,
+        wire=wire_use(timeline) if trial.is_baseline else None,
         availability=float(requests.is_timely.mean()) if requests else availability,
         stall_s=stall_s(own) if is_known else None,
         steps=len(requests.answers) if requests else int(timeline.steps.numbers.max(initial=0)),
@@ -138,7 +151,7 @@ def summarise_trial(timeline: Timeline, baseline: Timeline | None) -> TrialSumma
         no_path_s=timeline.failovers.without_path(),
         retransmission_timeouts=timeline.ended.retransmission_timeouts if timeline.ended else None,
         ranks=timeline.steps.rank_times,
-        requests=requests.summary() if requests else None,
+        requests=requests.summary(capacity, timeline.every(TierScored)) if requests else None,
         collectives=timeline.steps.collectives(),
         faults=faults,
         detections=scorecard.detections(),
@@ -147,6 +160,19 @@ def summarise_trial(timeline: Timeline, baseline: Timeline | None) -> TrialSumma
         search=trial.search,
         **asdict(recovery.worst(faults, own.completed)),
     )
+
+
+def _is_repeatable(timeline: Timeline, baseline: Timeline) -> bool:
+    """Whether a difference from the baseline's weights can be laid to the faults.
+
+    A program whose weights the hook took may be unseeded. It shows that it is not by its losses before any fault.
+    """
+    if not any(each.source for each in timeline.weights):
+        return True
+    first_fault_s = min((each.phases_s["started"] for each in timeline.faults if each.is_under_job), default=math.inf)
+    own, usual = timeline.steps.losses(timeline.origin), baseline.steps.losses(baseline.origin)
+    before = own.values[own.at_s < first_fault_s]
+    return bool(len(before)) and np.array_equal(before, usual.values[: len(before)])
 
 
 def _faults_that_met(timeline: Timeline, is_unharmed: bool) -> list[FaultHistory]:

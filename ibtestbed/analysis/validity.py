@@ -109,7 +109,7 @@ def disturbance(timeline: Timeline) -> str | None:
     if timeline.failure and timeline.failure.cause == "error" and not len(timeline.progress.finished_s):
         return None  # It could not start, so it has no timings.
     loads, end_s = timeline.loads, timeline.progress.end_s
-    taken = [cores_taken(load, len(timeline.trial.job.nodes)) for load in loads]
+    taken = [cores_taken(load, timeline.trial.job.world_size) for load in loads]
     of_all = f"of the machine's {loads[0].cores} cores"
     if _means(timeline, taken, np.zeros(1), end_s)[0] >= _MOST_TAKEN:
         return f"other programs used {used:.1f} {of_all} while the job ran"

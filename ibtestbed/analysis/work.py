@@ -1,4 +1,4 @@
-"""The work that a job did: its steps or its requests, and the measures that follow from their times."""
+"""The work that a job did: its steps, and the measures that follow from their times."""
 
 from bisect import bisect
 from collections import defaultdict
@@ -10,11 +10,10 @@ from statistics import fmean
 import numpy as np
 from numpy.typing import NDArray
 
-from ibtestbed.analysis.summary import CollectiveSummary, Latency, RankTimes, RequestSummary
+from ibtestbed.analysis.summary import CollectiveSummary, RankTimes
 from ibtestbed.jobs import workload_of
-from ibtestbed.jobs.base import Load
 from ibtestbed.plan import Job
-from ibtestbed.records import CollectiveTime, Evaluated, RequestEnded, Restarted, StepFinished
+from ibtestbed.records import CollectiveTime, Evaluated, Restarted, StepFinished
 
 Floats = NDArray[np.float64]
 
@@ -89,12 +88,13 @@ class Steps:
     """A job's steps. One is finished when its slowest rank is; in a user's program, the lowest rank speaks for all."""
 
     def __init__(self, job: Job, reports: Sequence[StepFinished], evaluations: Sequence[Evaluated]) -> None:
-        self._job = job
+        workload = workload_of(job)
+        self._hosts = workload.rank_hosts()
         speaker = min((report.rank for report in reports), default=0)
         by_step: defaultdict[int, dict[int, StepFinished]] = defaultdict(dict)
         last: dict[int, int] = {}
         setbacks: list[StepFinished] = []
-        redone = dict.fromkeys(range(len(job.nodes)) if workload_of(job).every_rank_reports else [speaker], 0)
+        redone = dict.fromkeys(range(len(self._hosts)) if workload.every_rank_reports else [speaker], 0)
         for report in (report for report in reports if report.rank in redone):
             by_step[report.step].setdefault(report.rank, report)  # A step that is done again is not progress.
             if report.step <= last.get(report.rank, 0):
@@ -138,7 +138,7 @@ class Steps:
             if report.compute_s is not None and report.step_time_s is not None:
                 times[report.rank].append((report.compute_s, max(0.0, report.step_time_s - report.compute_s)))
         return [
-            RankTimes(rank, self._job.nodes[rank], *np.sum(own, axis=0).tolist()) for rank, own in sorted(times.items())
+            RankTimes(rank, self._hosts[rank], *np.sum(own, axis=0).tolist()) for rank, own in sorted(times.items())
         ]
 
     def collectives(self) -> list[CollectiveSummary]:
@@ -146,12 +146,16 @@ class Steps:
         calls: defaultdict[tuple[str, int], list[CollectiveTime]] = defaultdict(list)
         for call in (call for ranks in self._steps[1:] for report in ranks for call in report.collectives or ()):
             calls[call.operation, call.size_bytes].append(call)
-        ranks, found = len(self._job.nodes), []
+        ranks, found = len(self._hosts), []
         for (operation, size), own in calls.items():
             time_s = fmean(call.time_s for call in own)
             bus = size / time_s * (ranks - 1) / ranks * (2 if operation == "all_reduce" else 1)
             found.append(CollectiveSummary(operation, size, time_s, size / time_s, bus, sum(c.wrong for c in own)))
         return found
+
+    def tokens_per_sample(self) -> float | None:
+        reports = [report for ranks in self._steps for report in ranks if report.tokens]
+        return sum(each.tokens or 0 for each in reports) / sum(each.samples for each in reports) if reports else None
 
     def share_right(self) -> float | None:
         """The share of the collectives' results that were right, over every rank."""
@@ -185,55 +189,3 @@ def renumbered(
         [each.model_copy(update=step_of(each)) for each in reports],
         [each.model_copy(update=step_of(each)) for each in evaluations],
     )
-
-
-class Requests:
-    def __init__(
-        self, load: Load, count: int, reports: Sequence[RequestEnded], launched: float, capacity_per_s: float | None
-    ) -> None:
-        self.deadline_s, self.rate_per_s = load.deadline_s, load.rate_per_s
-        self.answers = {each.request: each for each in reports if each.latency_s is not None}
-        self._capacity_per_s = capacity_per_s
-        self._retried = sum(each.tries > 1 for each in reports)
-        offsets = np.arange(count) / self.rate_per_s
-        self.latency_s: Floats = np.full(len(offsets), np.inf)
-        self.is_wrong = np.zeros(len(offsets), dtype=bool)
-        for number, each in self.answers.items():
-            self.latency_s[number - 1], self.is_wrong[number - 1] = each.latency_s, not each.right
-        # A report is read a little after it is written, so the earliest estimate is the best.
-        starts = (each.t - self.latency_s[number - 1] - offsets[number - 1] for number, each in self.answers.items())
-        self.due: Floats = min(starts, default=launched) + offsets
-        self.is_lost = np.isinf(self.latency_s)
-        self.is_timely: NDArray[np.bool_] = self.latency_s <= self.deadline_s
-        order = np.argsort(self.due + self.latency_s)[: len(self.answers)]
-        self.finished: Floats = (self.due + self.latency_s)[order]
-        self.samples: Floats = self.is_timely[order][1:].astype(float)
-
-    @property
-    def accuracy(self) -> float | None:
-        return 1 - float(self.is_wrong.sum()) / len(self.answers) if self.answers else None
-
-    def summary(self) -> RequestSummary:
-        written = [each for each in self.answers.values() if each.first_token_s is not None]
-        firsts = np.full(len(self.due), np.inf)
-        firsts[: len(written)] = [each.first_token_s for each in written]
-        gaps = [((each.latency_s or 0) - (each.first_token_s or 0)) / (len(each.answer or ()) - 1) for each in written]
-        return RequestSummary(
-            due=len(self.due),
-            timely=int(self.is_timely.sum()),
-            late=int((~self.is_timely & ~self.is_lost).sum()),
-            lost=int(self.is_lost.sum()),
-            wrong=int(self.is_wrong.sum()),
-            retried=self._retried,
-            rate_per_s=self.rate_per_s,
-            capacity_per_s=self._capacity_per_s,
-            deadline_s=self.deadline_s,
-            first_token_s=percentiles(firsts) if written else None,
-            between_tokens_s=percentiles(np.array(gaps)) if written else None,
-        )
-
-
-def percentiles(times_s: Floats) -> Latency:
-    """The median, the 99th percentile and the greatest. One that falls on an unanswered request is None."""
-    found = np.percentile(times_s, [50, 99, 100], method="inverted_cdf")
-    return Latency(*(float(each) if np.isfinite(each) else None for each in found))

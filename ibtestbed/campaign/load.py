@@ -15,10 +15,11 @@ from pydantic_core import ErrorDetails
 from ibtestbed.campaign import sweeps
 from ibtestbed.campaign.document import read_document
 from ibtestbed.campaign.model import Campaign
-from ibtestbed.campaign.planner import Planner, choose, parts
+from ibtestbed.campaign.planner import Planner, choose, parts, python_path
 from ibtestbed.campaign.secrets import Secrets, is_placeholder
 from ibtestbed.errors import InputError, unknown
 from ibtestbed.fabric import builtin
+from ibtestbed.fabric.hardware import Hardware
 from ibtestbed.fabric.scope import Scope
 from ibtestbed.faults.base import Fault
 from ibtestbed.faults.kinds import KINDS
@@ -72,13 +73,17 @@ class Draft:
             self._points = choose(self._campaign, self._every_point, only)
 
     def needs(self) -> LabNeeds:
-        jobs = [parts(point.campaign)[0].nodes for point in self._points]
+        workloads = [parts(point.campaign)[0] for point in self._points]
+        jobs = [workload.nodes for workload in workloads]
+        pythons = {each.python and python_path(each.python, self._home, each.folder) for each in workloads}
         return LabNeeds(
             topology=self._campaign.topology,
             home=self._home,
             job_hosts=frozenset(name for nodes in jobs for name in nodes or ()),
             fault_hosts=frozenset(name for fault in _faults(self._points) for name in fault.names()),
             has_default_job=None in jobs,
+            hardware=self._campaign.hardware or Hardware(),
+            python=pythons.pop() if len(pythons) == 1 else None,
         )
 
     def own_kinds_used(self) -> list[str]:
@@ -89,7 +94,7 @@ class Draft:
         with self.locating_mistakes():
             planner = Planner(self._campaign, self._points, scope, self._home)
             plan = planner.plan()
-            home = self._home if any(trial.job.files for trial in plan.trials) else None
+            home = self._home if any(trial.job.files or trial.job.python for trial in plan.trials) else None
             resolved = _resolved_text(self._campaign, self._data, self._axes[None], home, planner.secrets)
             return Loaded(self._campaign, plan, resolved, planner)
 

@@ -9,6 +9,7 @@ from pydantic import AfterValidator, Field, PlainValidator, SerializeAsAny, crea
 
 from ibtestbed.errors import unknown
 from ibtestbed.fabric.builtin import DEFAULT
+from ibtestbed.fabric.hardware import Hardware
 from ibtestbed.faults.base import Fault
 from ibtestbed.faults.kinds import KINDS, OwnFault
 from ibtestbed.jobs import WORKLOADS, read_workload
@@ -175,6 +176,7 @@ class Scenario(Section):
 class Campaign(Section):
     name: Name
     topology: Annotated[str, Field(min_length=1, max_length=4096)] = DEFAULT
+    hardware: Hardware | None = None
     workload: AnyWorkload
     transport: Transport = Transport()
     protection: AnyProtections = Field(default_factory=lambda: read_protections({}))

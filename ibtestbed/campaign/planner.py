@@ -17,7 +17,7 @@ from ibtestbed.fabric.routes import region
 from ibtestbed.fabric.scope import Scope
 from ibtestbed.faults.base import MAX_FAULTS, PlanningContext
 from ibtestbed.jobs.base import Workload
-from ibtestbed.jobs.transport import Transport
+from ibtestbed.jobs.transport import Transport, rails_used
 from ibtestbed.plan import BASELINE, Job, Plan, PlannedFault, Search, Trial, title
 from ibtestbed.protections import Protections, moves_traffic
 from ibtestbed.protections.base import Protection
@@ -26,6 +26,7 @@ from ibtestbed.schema import Location, MistakeError
 MAX_TRIALS = 10_000
 _MAX_ALL_FAULTS = 50_000
 _HANG_GRACE_S = 10.0
+_NCCL_DUMP_S = 60.0  # After a timeout, PyTorch's watchdog waits this long for its dumps before it ends the rank.
 
 _Part = TypeVar("_Part", Workload, Transport)
 
@@ -54,17 +55,21 @@ def make_job(workload: Workload, transport: Transport, protections: Protections,
     """``home`` is the campaign's folder. A mistake's place begins with the key of its part."""
     with _within("workload"):
         nodes = _nodes(workload, scope)
-        workload.check(len(nodes))
+        workload = workload.model_copy(update={"nodes": workload.nodes or nodes})
+        workload.check(len(nodes) * workload.ranks_per_node)
     with _within("transport"):
         carrier = transport.carrier(workload, nodes, scope)
         ib_timeout, retry_count = transport.timers(carrier, scope)
     files, load, chosen = workload.files(), workload.load(), protections.chosen()
-    between_reports_s = 1 / load.rate_per_s if load else 0.0
+    grace_s = _HANG_GRACE_S + (1 / load.rate_per_s if load and load.rate_per_s else 0.0)
+    if workload.is_users_program and scope.has_gpus(nodes):
+        grace_s += _NCCL_DUMP_S
+    is_on_one_address = not carrier and any(protection.moves_traffic for protection in chosen.values())
     job = Job(
         workload=workload.name,
         nodes=nodes,
         steps=workload.count(),
-        hang_limit_s=workload.hang_limit or transport.timeout + _HANG_GRACE_S + between_reports_s,
+        hang_limit_s=workload.hang_limit or transport.timeout + grace_s,
         path="verbs" if carrier else "ip",
         timeout_s=transport.timeout,
         settings=workload.settings(),
@@ -75,11 +80,21 @@ def make_job(workload: Workload, transport: Transport, protections: Protections,
         ib_timeout=ib_timeout,
         retry_count=retry_count,
         protection={name: protection.own_fields(Protection) for name, protection in chosen.items()},
+        ranks_per_node=workload.ranks_per_node,
+        rails=1 if is_on_one_address else rails_used(workload, nodes, carrier, scope),
+        python=workload.python and python_path(workload.python, home, workload.folder),
     )
     with _within("protection"):
         for protection in chosen.values():
             protection.check(job, scope)
     return job
+
+
+def python_path(typed: str, home: str, folder: str | None) -> str:
+    """A workload's ``python``, counted from its folder. An interpreter's bare name is left for the nodes' PATH."""
+    if typed.startswith("~") or re.fullmatch(r"python[\d.]*", typed):
+        return typed
+    return str(PurePath(home, folder or "", typed))
 
 
 @contextmanager
@@ -96,13 +111,13 @@ def _nodes(workload: Workload, scope: Scope) -> tuple[str, ...]:
     if workload.nodes is None:
         if len(topology.compute) < 2:
             raise MistakeError(f"a job needs two nodes, and this lab has only {topology.compute[0]}")
-        return topology.compute
+        return workload.default_nodes(topology.compute)
     nodes = tuple(map(scope.rename, workload.nodes))
     for number, node in enumerate(nodes):
         if node not in topology.compute:
             raise MistakeError(unknown("node", node, [*topology.compute, *scope.aliases]), "nodes", number)
         if node in nodes[:number]:
-            raise MistakeError(f"repeated node {node!r}; each runs one rank", "nodes", number)
+            raise MistakeError(f"repeated node {node!r}; for more ranks on each, set ranks_per_node", "nodes", number)
     return nodes
 
 
@@ -157,6 +172,7 @@ class Planner:
         scenarios = [scenario for setting in self._settings for scenario in setting.point.campaign.scenarios]
         expectations = {scenario.name: scenario.expect.expectations() for scenario in scenarios if scenario.expect}
         hit = {cable for trial in trials for fault in trial.faults for cable in fault.cables}
+        hit |= {cable for job in {trial.job for trial in trials} for cable in job.cables(self._topology)}
         cost = {key: value for key, value in self._campaign.cost or () if value is not None}
         searches = tuple(_search(name, [each.point for each in own]) for name, own in self._grids.items())
         name, seed = self._campaign.name, self._campaign.seed
@@ -244,7 +260,7 @@ class _PlacedPoint:
                 if self.job.steps and (fault.at_step or 0) >= self.job.steps:
                     raise MistakeError(f"the job ends at {workload.unit} {self.job.steps}", "faults", number, "at_step")
                 if fault.acts_in_workload and not workload.takes_flips:
-                    message = f"{fault.kind} acts inside a built-in workload, and cannot reach your own program"
+                    message = f"{fault.kind} acts inside PyTorch's collectives, and cannot reach a {workload.name}"
                     raise MistakeError(message, "faults", number, "kind")
             has_failover = moves_traffic(self.job) and self.job.path == "ip"
             context = PlanningContext(scope, self.job.nodes, self.job.path, has_failover=has_failover)

@@ -8,7 +8,7 @@ from typing import Any
 from ibtestbed.plan import Job, Plan, Trial
 
 _PLACEHOLDER = re.compile(r"<hidden( \d+)?>")
-_SWITCH = re.compile(r"(true|false|yes|no|on|off|[01])?", re.IGNORECASE)
+_SWITCH = re.compile(r"(true|false|yes|no|on|off|[01]|\{(seed|port|address|model)\})?", re.IGNORECASE)
 _SMALL_NUMBER = re.compile(r"-?\d{1,4}(\.\d{1,6})?(e[-+]?\d{1,2})?", re.IGNORECASE)
 _CREDENTIAL = re.compile(
     r"TOKEN(?!S|IZER)|SECRET|PASS|PW|KEY|AUTH|CRED|PRIVATE|COOKIE|SESSION|SALT|CODE|LICEN[CS]E|(^|_)(PIN|OTP)(_|$)",
@@ -25,7 +25,7 @@ def is_placeholder(value: str) -> bool:
 
 
 def may_be_secret(name: str, value: str) -> bool:
-    """Any value may be, except a switch, a small number, and the tuning of a well-known library."""
+    """Any value may be, except a switch, a field such as ``{seed}``, a small number, and the tuning of a well-known library."""
     if is_placeholder(value) or _SWITCH.fullmatch(value):
         return False
     if _CREDENTIAL.search(name):

@@ -122,13 +122,25 @@ def up(
     ] = False,
     lab: Annotated[str, typer.Option(help="The kind of lab: twin or vm.")] = "twin",
     count: Annotated[int, typer.Option("--guests", min=2, max=MOST_GUESTS, help="For the vm lab: how many.")] = 2,
+    link_rate: Annotated[
+        str | None, typer.Option(help="For the twin: the rate of a built-in topology's cables; 200Gb/s by default.")
+    ] = None,
+    slowdown: Annotated[
+        int | None, typer.Option(min=1, max=100_000, help="For the twin: how many times slower; 4000 by default.")
+    ] = None,
 ) -> None:
     """Start a twin with the private InfluxDB, or bare guests, that stay up."""
+    from pydantic import ValidationError
+
     from ibtestbed.fabric.files import read_topology
+    from ibtestbed.fabric.hardware import Hardware
     from ibtestbed.labs.registry import standing_lab
 
     try:
-        fabric, _ = read_topology(topology, Path())
+        hardware = Hardware.model_validate({"link_rate": link_rate, "slowdown": slowdown})
+        fabric = hardware.applied_to(read_topology(topology, Path())[0], topology)
+    except ValidationError as error:
+        raise InputError(f"--link-rate: {error.errors()[0]['ctx']['error']}") from None
     except ValueError as error:
         raise InputError(str(error)) from None
     standing_lab(lab, warn).up(fabric, sweep_on_change, count, out.print)

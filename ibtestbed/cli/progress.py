@@ -10,7 +10,7 @@ from ibtestbed.analysis.summary import Summary
 from ibtestbed.cli import results
 from ibtestbed.cli.output import errors, out, warn
 from ibtestbed.errors import InputError
-from ibtestbed.jobs import workload_named
+from ibtestbed.jobs import workload_of
 from ibtestbed.plan import Trial
 from ibtestbed.planning import BlastRadius
 from ibtestbed.records import Event, FaultChanged, RequestEnded, StepFinished, number_of
@@ -94,7 +94,7 @@ class Terminal(Observer):
         if isinstance(event, StepFinished | RequestEnded) and event.rank == 0:
             self._first_step_at = self._first_step_at or time.monotonic()
             job, step = self._trial.job, number_of(event)
-            done, text = self._before, f"{workload_named(job.workload).unit} {step}"
+            done, text = self._before, f"{workload_of(job).unit} {step}"
             if job.steps:
                 done, text = done + step, f"{text}/{job.steps}"
             self._bar.update(self._task, completed=done, description=text, left=self._time_left(done))

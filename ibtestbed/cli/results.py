@@ -115,7 +115,7 @@ def show(summary: "Summary", folder: "RunFolder") -> None:
 
     headings = ("Scenario", "Outcome", "Integrity")
     grid = Table(*(Column(heading, overflow="fold") for heading in headings), box=box.SIMPLE_HEAD, padding=0)
-    measures = [measure for measure in HEADLINES if measure.short_label]
+    measures = [measure for measure in summary.applicable(HEADLINES) if measure.short_label]
     for measure in measures:
         grid.add_column(measure.short_label, justify="right", overflow="fold")
     for row in findings.table_rows(summary):

@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from ibtestbed.errors import LabError
-from ibtestbed.fabric.scope import HostPort
-from ibtestbed.jobs.transport import EMULATED_INTERFACE, interval_s
+from ibtestbed.fabric.topology import Port
+from ibtestbed.jobs import workload_of
+from ibtestbed.jobs.transport import emulated_interface, interval_s
 from ibtestbed.nodes.shell import hang_up_gently
 from ibtestbed.protections.base import LiveJob
 from ibtestbed.records import AdapterCounted, Completed, Event, Symptom
@@ -19,8 +20,8 @@ _NOT_A_COUNTER = "lifespan"  # This setting stands among the counters.
 
 class Adapters:
     def __init__(self) -> None:
-        self._emulators: dict[str, subprocess.Popen[bytes]] = {}
-        self._before: dict[str, dict[str, int]] = {}
+        self._emulators: dict[Port, subprocess.Popen[bytes]] = {}
+        self._before: dict[Port, dict[str, int]] = {}
 
     @contextmanager
     def beside(self, live: LiveJob) -> Iterator[None]:
@@ -28,68 +29,77 @@ class Adapters:
             if live.job.carrier == "emulation":
                 self._emulate(live)
             elif live.job.carrier:
-                self._before = {host: _hw_counters(live, host) for host in live.job.nodes}
+                self._before = {port: _hw_counters(live, port) for port in _first_users(live)}
             yield
         finally:
             hang_up_gently(self._emulators.values())
 
     def records(self, live: LiveJob, since: float) -> Iterator[Event]:
-        for rank, host in enumerate(live.job.nodes):
-            if host in self._emulators:
-                yield from self._emulated_records(live, rank)
-            elif host in self._before and host in live.agents.nodes:
-                before, after = self._before[host], _hw_counters(live, host)
+        for port, rank in _first_users(live).items() if live.job.carrier else ():
+            if port in self._emulators:
+                yield from self._emulated_records(live, port, rank)
+            elif port in self._before and live.lab.scope.host_ports[port].host in live.agents.nodes:
+                before, after = self._before[port], _hw_counters(live, port)
                 # A counter that fell was cleared by a reset.
                 gains = {key: n - before[key] if n >= before[key] else n for key, n in after.items() if key in before}
                 yield AdapterCounted(t=live.clock.now(), rank=rank, hw_counters=gains)
 
     def _emulate(self, live: LiveJob) -> None:
-        job = live.job
+        job, scope = live.job, live.lab.scope
         assert job.ib_timeout is not None
+        rails = zip(*(job.ports(live.lab.topology, host) for host in job.nodes), strict=True)
         with (live.logs / _LOG).open("ab") as log:
-            for host in job.nodes:
-                own_first = [host, *(other for other in job.nodes if other != host)]
-                addresses = [_job_port(live, each).address for each in own_first]
-                settings = [EMULATED_INTERFACE, str(interval_s(job.ib_timeout)), str(job.retry_count), *addresses]
-                command = [*live.lab.scope.facts[host].emulates_verbs, *settings]
-                self._emulators[host] = live.lab.hosts[host].shell.open(command, log)
-        for host in job.nodes:
-            self._answer(live, host)
+            for rail, ports in enumerate(rails):
+                settings = [emulated_interface(rail), str(interval_s(job.ib_timeout)), str(job.retry_count)]
+                for host, port in zip(job.nodes, ports, strict=True):
+                    addresses = [scope.host_ports[each].address for each in dict.fromkeys([port, *ports])]
+                    command = [*scope.facts[host].emulates_verbs, *settings, *addresses]
+                    self._emulators[port] = live.lab.hosts[host].shell.open(command, log)
+        for port in self._emulators:
+            self._answer(live, port)
 
-    def _answer(self, live: LiveJob, host: str) -> bytes:
-        output = self._emulators[host].stdout
+    def _answer(self, live: LiveJob, port: Port) -> bytes:
+        output = self._emulators[port].stdout
         assert output
         if line := output.readline():
             return line
         said = (live.logs / _LOG).read_text(errors="replace").splitlines() or ["it ended"]
-        raise LabError(f"The emulation of verbs failed on {host}: {said[-1]}")
+        raise LabError(f"The emulation of verbs failed on {live.lab.scope.host_ports[port].host}: {said[-1]}")
 
-    def _emulated_records(self, live: LiveJob, rank: int) -> Iterator[Event]:
-        host, now = live.job.nodes[rank], live.clock.now
-        questions = self._emulators[host].stdin
+    def _emulated_records(self, live: LiveJob, port: Port, rank: int) -> Iterator[Event]:
+        host_ports, now = live.lab.scope.host_ports, live.clock.now
+        questions = self._emulators[port].stdin
         assert questions
         with suppress(BrokenPipeError):
             questions.write(b"\n")
             questions.flush()
-        state = json.loads(self._answer(live, host))
-        hosts = {_job_port(live, each).address: each for each in live.job.nodes}
+        state = json.loads(self._answer(live, port))
+        hosts = {host_ports[each].address: host_ports[each].host for each in self._emulators}
         statuses = {"IBV_WC_SUCCESS": state["completed"], "IBV_WC_RETRY_EXC_ERR": len(state["failures"])}
         yield AdapterCounted(t=now(), rank=rank, hw_counters=state["counters"])
         yield Completed(t=now(), rank=rank, completions={name: count for name, count in statuses.items() if count})
         for at, peer in state["failures"][:1]:
             text = f"a send to {hosts[peer]} completed with IBV_WC_RETRY_EXC_ERR (12), on an emulated queue pair"
-            yield Symptom(t=at - live.agents.nodes[host].clock.offset_s, rank=rank, cause="retries_exceeded", text=text)
+            t = at - live.agents.nodes[host_ports[port].host].clock.offset_s
+            yield Symptom(t=t, rank=rank, cause="retries_exceeded", text=text)
 
 
-def _job_port(live: LiveJob, host: str) -> HostPort:
-    return live.lab.scope.host_ports[live.lab.topology.job_port(host)]
+def _first_users(live: LiveJob) -> dict[Port, int]:
+    """Each of the job's ports, with the first rank that uses it."""
+    hosts = workload_of(live.job).rank_hosts()
+    return {
+        port: hosts.index(host) + min(rail, hosts.count(host) - 1)
+        for host in live.job.nodes
+        for rail, port in enumerate(live.job.ports(live.lab.topology, host))
+    }
 
 
-def _hw_counters(live: LiveJob, host: str) -> dict[str, int]:
-    device, port, _ = _job_port(live, host).verbs
+def _hw_counters(live: LiveJob, port: Port) -> dict[str, int]:
+    own = live.lab.scope.host_ports[port]
+    device, number, _ = own.verbs
     with suppress(LabError):
-        folder = f"/sys/class/infiniband/{device}/ports/{port}/hw_counters/"
-        listing = live.agents.nodes[host].run("grep", "-rs", "", folder).output
+        folder = f"/sys/class/infiniband/{device}/ports/{number}/hw_counters/"
+        listing = live.agents.nodes[own.host].run("grep", "-rs", "", folder).output
         found = re.findall(r"/(\w+):(\d+)$", listing, re.MULTILINE)
         return {key: int(count) for key, count in found if key != _NOT_A_COUNTER}
     return {}

@@ -1,4 +1,4 @@
-"""Puts this package's code on the nodes, checks that the user's files are there, and undoes what a run has left.
+"""Puts this package's code on the nodes, and undoes what a run has left.
 
 Run as a program, it packs the package for the monitor's role, and prints the archive's path.
 """
@@ -7,7 +7,6 @@ import base64
 import io
 import json
 import py_compile
-import shlex
 import tempfile
 import zipfile
 from collections.abc import Mapping, Sequence
@@ -16,16 +15,13 @@ from pathlib import Path
 import ibtestbed
 from ibtestbed import agent, paths
 from ibtestbed.agent.folder import write_whole
-from ibtestbed.errors import InputError, LabError
+from ibtestbed.errors import LabError
 from ibtestbed.nodes.ansible import Ansible, Results, imported
-from ibtestbed.nodes.hosts import Lab
-from ibtestbed.plan import Plan
 
 
 def deploy(ansible: Ansible, hosts: Sequence[str]) -> list[str]:
     """Deploy the agent and the workloads. Returns the ports on which an earlier run had left a fault, now undone."""
-    workloads = paths.DATA / "workloads"
-    archives = {"agent.pyz": agent_archive(), "workloads.pyz": _program_archive(workloads, workloads, "forkserver")}
+    archives = {"agent.pyz": agent_archive(), "workloads.pyz": workloads_archive()}
     contents = {name: base64.b64encode(archive).decode() for name, archive in archives.items()}
     variables = {
         "ibtestbed_deploy_hosts": hosts,
@@ -50,22 +46,9 @@ def _reverted(results: Results) -> list[str]:
     return [site for report in reports.values() for site in report["reverted"]]
 
 
-def require_files(plan: Plan, lab: Lab) -> None:
-    """Raise InputError if a node lacks one of the user's files, which are not copied to the nodes."""
-    wanted: dict[str, set[str]] = {}
-    for job in {trial.job for trial in plan.trials}:
-        if job.folder:
-            for host in job.nodes:
-                wanted.setdefault(host, set()).update(str(Path(job.folder, file)) for file in job.files)
-    for host, files in sorted(wanted.items()):
-        if lab.is_local:
-            missing = {file for file in files if not Path(file).exists()}
-        else:
-            script = "; ".join(f"[ -e {name} ] || echo {name}" for name in map(shlex.quote, sorted(files)))
-            missing = files.intersection(lab.hosts[host].shell.run(["sh", "-c", script]).text.splitlines())
-        if missing:
-            where = "" if lab.is_local else f" on {host}. Every node needs it at that path"
-            raise InputError(f"The workload needs {min(missing)}, which is not there{where}. Its `folder` says where.")
+def workloads_archive() -> bytes:
+    workloads = paths.DATA / "workloads"
+    return _program_archive(workloads, workloads, "forkserver")
 
 
 def agent_archive() -> bytes:

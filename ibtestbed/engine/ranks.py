@@ -7,14 +7,13 @@ from ibtestbed import records
 from ibtestbed.agent import protocol
 from ibtestbed.campaign.secrets import env_of, is_placeholder
 from ibtestbed.jobs import workload_of
-from ibtestbed.jobs.base import Pace, Rank
+from ibtestbed.jobs.base import START_LIMIT_S, Pace, Rank
 from ibtestbed.jobs.output import PrintedLine, Report, Stream
-from ibtestbed.jobs.transport import EMULATED_INTERFACE, transport_variables
+from ibtestbed.jobs.transport import emulated_interface, transport_variables
 from ibtestbed.plan import Trial
 from ibtestbed.protections import PROTECTIONS, protections_of
 from ibtestbed.protections.base import LiveJob
 
-_START_LIMIT_S = 180.0  # A cold import of torch comes before the first trial's first step.
 _AFTER_FAILURE_S = 2.0  # The other ranks have this long to say what they saw.
 BATCH_S = 0.25  # Once no fault waits for a step, an agent may hold a line for this long.
 _LONGEST_STACK = 1 << 16
@@ -28,7 +27,8 @@ def launch_order(rank: Rank) -> protocol.Launch:
     job, first = rank.job, rank.first_host
     assert not any(map(is_placeholder, env_of(job).values())), "a trial is revealed before it is launched"
     protections = protections_of(job)
-    env: dict[str, object] = {"RANK": rank.number, "LOCAL_RANK": 0, "WORLD_SIZE": len(job.nodes)}
+    env: dict[str, object] = {"RANK": rank.number, "WORLD_SIZE": len(rank.hosts)}
+    env |= {"LOCAL_RANK": rank.local_number, "LOCAL_WORLD_SIZE": rank.hosts.count(rank.host.name)}
     env |= {"MASTER_ADDR": first.address, "MASTER_PORT": first.port} | transport_variables(rank)
     for protection in protections:
         env |= protection.variables(rank)
@@ -42,7 +42,8 @@ def launch_order(rank: Rank) -> protocol.Launch:
         module=program.module,
         argv=list(program.argv),
         env={name: str(value) for name, value in program.env.items()},
-        folder=job.folder,
+        folder=job.folder and rank.host.copies.get(job.folder, job.folder),
+        server=rank.host.fork_server,
         scratch=program.scratch,
         rendezvous_port=first.port,
         stamps_its_lines=workload_of(job).stamps_its_lines,
@@ -58,9 +59,11 @@ class Ranks:
         self._pace = pace
         self._workload = workload_of(job)
         self._vital = self._workload.vital_ranks()
-        self._outputs = [self._workload.output(rank) for rank in range(len(job.nodes))]
-        self._streams = [(Stream(), Stream()) for _ in job.nodes]
-        self._held_s = [0.0] * len(job.nodes)  # How long each rank's output has waited to be read.
+        self._hosts = self._workload.rank_hosts()
+        self._outputs = [self._workload.output(rank) for rank in range(len(self._hosts))]
+        self._streams = [(Stream(), Stream()) for _ in self._hosts]
+        self._held_s = [0.0] * len(self._hosts)  # How long each rank's output has waited to be read.
+        self._indirectness = records.indirectness(pace.source)  # That of the best source of steps so far.
         self._errors: dict[int, str] = {}
         self._stacks: dict[int, str] | None = None
         self._is_over = False
@@ -69,13 +72,13 @@ class Ranks:
         self.has_failed = False
         self.caveat = ""  # How the testbed bent the job's timing, if it did.
         self.refusal = ""  # What the workload found wrong with its settings or its data.
-        start_s = _START_LIMIT_S * live.lab.time_scale if pace.reports_steps else 0
+        start_s = pace.start_limit_s * live.lab.time_scale if pace.reports_steps else 0
         self.give_up_at = live.clock.now() + max(start_s, pace.silence_limit_s)
 
     @property
     def hosts(self) -> set[str]:
         """The hosts of the ranks that are still running."""
-        return {self._job.nodes[rank] for rank in self.running}
+        return {self._hosts[rank] for rank in self.running}
 
     @property
     def is_done(self) -> bool:
@@ -84,9 +87,10 @@ class Ranks:
     def launch(self) -> None:
         token = secrets.token_hex(8)
         # The orders are made first, so that a workload that cannot make one leaves no rank to be waited for.
-        orders = [launch_order(Rank(self._live.lab, self._trial, n, token)) for n in range(len(self._job.nodes))]
+        ranks = (Rank(self._live.lab, self._trial, number, token, self._hosts) for number in range(len(self._hosts)))
+        orders = list(map(launch_order, ranks))
         self._sink.record(records.JobLaunched(t=self._live.clock.now()))
-        for number, host in enumerate(self._job.nodes):
+        for number, host in enumerate(self._hosts):
             self.running.add(number)
             self._outputs[number].clock_offset_s = self._live.agents.nodes[host].clock.offset_s
             self._live.agents.nodes[host].send(orders[number])
@@ -117,17 +121,22 @@ class Ranks:
                 return self._take_lines(rank, self._lines_of(event, t))
             case protocol.Exited():
                 self._end_streams(rank)
-                self.take_exit(rank, t, event.code)
+                self._take_exit(rank, t, event.code)
             case protocol.Frozen():
                 self._end_streams(rank)
                 self.unfrozen.discard(rank)
             case protocol.Flows():
-                fabric = self._fabric_interfaces(self._job.nodes[rank])
+                fabric = self._fabric_interfaces(self._hosts[rank])
                 flows = tuple(records.Flow(**vars(flow), on_fabric=flow.interface in fabric) for flow in event.flows)
                 self._sink.record(records.RankFlows(t=t, rank=rank, flows=flows))
         return []
 
-    def take_exit(self, rank: int, t: float, code: int | None) -> None:
+    def lose(self, host: str, t: float) -> None:
+        """A host with no power cannot report that its ranks have ended."""
+        for rank in (rank for rank, own in enumerate(self._hosts) if own == host):
+            self._take_exit(rank, t, None)
+
+    def _take_exit(self, rank: int, t: float, code: int | None) -> None:
         if rank not in self.running:
             return
         self.running.discard(rank)
@@ -147,7 +156,7 @@ class Ranks:
     def _fabric_interfaces(self, host: str) -> set[str | None]:
         """The interfaces by which the job's data may leave a host, if it keeps to its path."""
         if self._job.carrier == "emulation":
-            return {EMULATED_INTERFACE}
+            return set(map(emulated_interface, range(self._job.rails)))
         lab = self._live.lab
         ipoib = [port.interface for port in lab.scope.host_ports.values() if port.host == host]
         return {lab.hosts[host].interface, *ipoib, *(protection.interface for protection in PROTECTIONS.values())}
@@ -179,17 +188,25 @@ class Ranks:
                     logged.append(line)
         if logged:
             self._sink.log(rank, "".join(logged))
-        reports = output.thinned(reports)
+        reports = output.thinned(list(filter(self._is_direct_enough, reports)))
         for report in reports:
             self._take_report(rank, report)
         return [report for report in reports if isinstance(report, Progress)]
+
+    def _is_direct_enough(self, report: Report) -> bool:
+        """A program may show its steps in several ways, and only the most direct one counts."""
+        if not isinstance(report, records.StepFinished):
+            return True
+        self._indirectness = min(self._indirectness, own := records.indirectness(report.source))
+        return own == self._indirectness
 
     def _take_report(self, rank: int, report: Report) -> None:
         if isinstance(report, records.Symptom) and report.cause == "error":
             self._errors[rank] = report.text
         if isinstance(report, records.Restarted) and not self.has_failed:
             outage_s = max((fault.duration_s for fault in self._trial.faults), default=0)
-            self.give_up_at = report.t + outage_s + _START_LIMIT_S * self._live.lab.time_scale
+            start_s = max(START_LIMIT_S * self._live.lab.time_scale, self._pace.silence_limit_s)
+            self.give_up_at = report.t + outage_s + start_s
         if isinstance(report, Progress) and not self.has_failed:
             self.give_up_at = report.t + self._pace.silence_limit_s
         if not (self._is_over and isinstance(report, records.Symptom | records.Restarted)):

@@ -15,7 +15,7 @@ from ibtestbed.records import FaultChanged, FaultPlanned, Phase, RequestEnded, S
 NOTICE_S = 0.3
 _UNDONE: set[Phase] = {"skipped", "refused", "reverted"}
 
-Busiest = Callable[[Sequence[Cable], Sequence[str]], Cable]  # Of these cables, the one that these hosts use most.
+Busiest = Callable[[Sequence[Cable]], Cable]  # Of these cables, the one that the job uses most.
 
 
 class Schedule:
@@ -40,7 +40,8 @@ class Schedule:
         attempt = secrets.token_hex(3)  # A trial may be run again, and its attempts share no fault's name.
         self._names = [f"{trial.id}-{attempt}-f{number}" for number in range(len(trial.injections))]
         self._numbers = {name: number for number, name in enumerate(self._names)}
-        self._ranks_to_hear = len(trial.job.nodes) if workload_of(trial.job).every_rank_reports else 1
+        workload = workload_of(trial.job)
+        self._ranks_to_hear = len(workload.rank_hosts()) if workload.every_rank_reports else 1
         # For each step that a fault waits for, this has the time at which each rank finished it.
         self._awaited: dict[int, dict[int, float]] = {fault.at_step: {} for fault in trial.faults}
         self._unsent: dict[int, float] = {}  # The planned time of each fault that has not been ordered yet.
@@ -78,7 +79,7 @@ class Schedule:
 
     def see_progress(self, report: StepFinished | RequestEnded) -> None:
         """A report counts for every step up to its own, since a program may skip some."""
-        for awaited in [each for each in self._awaited if each <= number_of(report)]:
+        for awaited in [each for each in self._awaited if each <= max(1, number_of(report))]:
             finished = self._awaited[awaited]
             finished.setdefault(report.rank, report.t)
             if len(finished) == self._ranks_to_hear:
@@ -94,7 +95,7 @@ class Schedule:
                     continue
                 assert self._busiest
                 cables = [each.cables[0] for each in variants]
-                variant = cables.index(self._busiest(cables, self._trial.job.nodes))
+                variant = cables.index(self._busiest(cables))
             del self._unsent[number]
             self._fire(number, variant, planned)
 

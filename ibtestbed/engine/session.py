@@ -11,6 +11,7 @@ from ibtestbed.analysis.validity import is_crowded
 from ibtestbed.clock import Clock
 from ibtestbed.engine import arming, deployment
 from ibtestbed.engine.adapters import Adapters
+from ibtestbed.engine.staging import Staging
 from ibtestbed.engine.trial import Companion, TrialRun
 from ibtestbed.errors import InputError, LabError, refuse
 from ibtestbed.fabric.routes import directed_routes
@@ -30,6 +31,7 @@ from ibtestbed.telemetry.recorder import LoadMeter
 _SWEEP_LIMIT_S = 35.0  # OpenSM may wait for its periodic sweep before it raises a port.
 _BOOT_LIMIT_S = 900.0
 _QUIET_LIMIT_S = 10.0
+_NO_PYTHON = "no Python with torch and NumPy was found; provision, or name a venv in the workload's `python`"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,6 +60,7 @@ class LiveSession:
         self._meter = None if lab.is_shared else LoadMeter(lab)  # A cluster's nodes have cores of their own.
         # Reporting each step at once slows a job a little, so every trial does that for as long, the baselines too.
         self._last_step = max((fault.at_step for trial in setup.plan.trials for fault in trial.faults), default=1)
+        self._staging = Staging(setup.plan, lab)
         self._connection = ExitStack()
         self._armed = {trial.id for trial in setup.trials}
         self._memory: dict[object, object] = {}
@@ -72,6 +75,7 @@ class LiveSession:
         setup.activity("deploying")
         if left := deployment.deploy(self._ansible, self._hosts):
             setup.warn(f"An earlier run had left faults on {', '.join(left)}. They are now undone.")
+        self._staging.copy()
         with self._connection:
             self._reconnect()  # The agents import torch while the faults are being armed.
             setup.activity("arming")
@@ -97,7 +101,8 @@ class LiveSession:
             node.synchronise()
         reader = self._await_fabric(trial)
         setup = self._setup
-        live = LiveJob(trial.job, self._lab, self._agents, self._clock, setup.logs, setup.warn, self._memory)
+        lab = self._staging.lab_for(trial.job)
+        live = LiveJob(trial.job, lab, self._agents, self._clock, setup.logs, setup.warn, self._memory)
         companions: list[Companion] = [*protections_of(trial.job), Adapters()]
         with ExitStack() as stack:
             for companion in companions:
@@ -107,7 +112,7 @@ class LiveSession:
     def await_quiet(self, trial: Trial) -> None:
         if meter := self._meter:
             self._setup.activity("waiting for a quiet machine")
-            self._clock.wait_until(lambda: not is_crowded(meter.sample(), len(trial.job.nodes)), _QUIET_LIMIT_S, 0)
+            self._clock.wait_until(lambda: not is_crowded(meter.sample(), trial.job.world_size), _QUIET_LIMIT_S, 0)
 
     def _run_trial(
         self, trial: Trial, live: LiveJob, companions: Sequence[Companion], reader: Reader | None, sink: TrialSink
@@ -138,14 +143,17 @@ class LiveSession:
     def _reconnect(self) -> None:
         self._connection.close()
         self._agents = self._connection.enter_context(closing(self._connect(self._hosts)))
-        plan = self._setup.plan
-        has_own_programs_only = all(workload_of(job).is_users_program for job in {trial.job for trial in plan.trials})
-        for name in _job_hosts(plan):
-            host = self._lab.hosts[name]
+        servers: dict[tuple[str, str], Host] = {}
+        preloading: set[str] = set()
+        for job in self._staging.jobs:
+            hosts = self._staging.lab_for(job).hosts
+            servers |= {(name, hosts[name].fork_server): hosts[name] for name in job.nodes}
+            preloading |= {hosts[name].fork_server for name in job.nodes if workload_of(job).imports_torch}
+        for host in servers.values():
             options = ["--yield"] if host.shares_cores else []
-            if not has_own_programs_only:
+            if host.fork_server in preloading:
                 options.append("--preload")
-            self._agents.nodes[name].send(Warm(host.fork_server, host.job_python, host.job_user, options))
+            self._agents.nodes[host.name].send(Warm(host.fork_server, host.job_python, host.job_user, options))
 
     def _await_boot(self, hosts: list[str]) -> None:
         self._setup.activity(f"waiting for {', '.join(hosts)} to boot")
@@ -206,6 +214,9 @@ def hosts_used(plan: Plan, lab: Lab) -> list[str]:
 def require_ready(plan: Plan, lab: Lab) -> None:
     """Raise LabError for each host that cannot run its rank, or that another campaign holds."""
     problems = {name: lab.hosts[name].unready for name in _job_hosts(plan)}
+    for name in {name for trial in plan.trials if not trial.job.python for name in trial.job.nodes}:
+        if not problems[name] and not lab.hosts[name].job_python:
+            problems[name] = _NO_PYTHON
     for name in hosts_used(plan, lab):
         if holder := lab.hosts[name].holder:
             problems[name] = f"a campaign of {holder} is running on it, or was {lab.lease_s:g} s ago"

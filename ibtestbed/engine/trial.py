@@ -51,7 +51,7 @@ class TrialRun:
         self._companions = companions
         self._meter = meter
         self._failure = ""
-        self._recorder = Recorder(reader, self.record, live.lab.time_scale) if reader else None
+        self._recorder = Recorder(reader, trial.job, self.record, live.lab.time_scale) if reader else None
         self._schedule = Schedule(trial, live, self.record, self._recorder.busiest if self._recorder else None)
         self.ranks = Ranks(trial, live, self, pace)
 
@@ -190,10 +190,9 @@ class TrialRun:
                     self.ranks.read_in_batches()
 
     def _mark_unpowered(self, change: FaultChanged) -> None:
-        """A host with no power cannot report that its rank has ended."""
         for host in self._trial.faults[change.fault].unpowered & self._agents.nodes.keys():
             self._agents.let_go(host)
-            self.ranks.take_exit(self._trial.job.nodes.index(host), change.t, None)
+            self.ranks.lose(host, change.t)
 
 
 class _HostGauges:

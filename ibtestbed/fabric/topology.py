@@ -179,6 +179,18 @@ class Topology:
     def job_port(self, host: str) -> Port:
         return self.job_ports.get(host, Port(host, 1))
 
+    def job_rails(self, host: str) -> list[Port]:
+        """The ports that a host's ranks take in turn: its job's port, and then each next one that has a cable."""
+        rails, first = self.rails(host), self.job_port(host)
+        place = rails.index(first) if first in rails else len(rails)
+        later = (*rails[place + 1 :], *rails[:place])
+        return [first, *(port for port in later if port in self.cable_at or not self.cables)]
+
+    def end_name(self, port: Port) -> str:
+        """What a path's end is called: the host for its job's port, and else the port."""
+        host = self.host_of.get(port, port.node)
+        return host if port == self.job_port(host) else str(port)
+
     def senders(self, host: str) -> list[Port]:
         """The ports that a host can send management packets from, its job's first."""
         ports = dict.fromkeys([self.job_port(host), *self.host_ports.get(host, ())])

@@ -1,4 +1,4 @@
-"""Faults in a host, or in the rank that runs on it."""
+"""Faults in a host, or in the ranks that run on it."""
 
 from typing import Annotated, ClassVar, Literal
 
@@ -27,7 +27,7 @@ class RankFault(Fault):
 
 
 class NodeDown(RankFault):
-    """Kills the host's rank, or cuts the host's power. Nothing restarts the job."""
+    """Kills the host's ranks, or cuts the host's power. Nothing restarts the job."""
 
     mechanisms: ClassVar = (SIGNAL, POWER)
     signature: ClassVar = "its data counters stop; with the power off, its links are Down"
@@ -52,7 +52,7 @@ class NodeDown(RankFault):
 
 
 class NodePause(RankFault):
-    """Stops the host's rank, and lets it go on. Its kernel and its adapter still answer."""
+    """Stops the host's ranks, and lets them go on. Its kernel and its adapter still answer."""
 
     mechanisms: ClassVar = (SIGNAL,)
     signature: ClassVar = "its data counters stop"
@@ -60,7 +60,7 @@ class NodePause(RankFault):
 
 
 class SilentCorruption(RankFault):
-    """Flips bits in the tensors that the host's rank sends, where no checksum sees it. A `command` refuses it."""
+    """Flips bits in the tensors that the host's ranks send, where no checksum sees it. A `server` refuses it."""
 
     mechanisms: ClassVar = (FLIPS,)
     signature: ClassVar = "none"

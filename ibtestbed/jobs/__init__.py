@@ -6,10 +6,17 @@ from ibtestbed.errors import InputError, unknown
 from ibtestbed.jobs.base import Workload
 from ibtestbed.jobs.builtin import Collective, Infer, Train
 from ibtestbed.jobs.command import Command
+from ibtestbed.jobs.server import Server
 from ibtestbed.plan import Job
 from ibtestbed.schema import MistakeError
 
-WORKLOADS: dict[str, type[Workload]] = {"train": Train, "infer": Infer, "collective": Collective, "command": Command}
+WORKLOADS: dict[str, type[Workload]] = {
+    "train": Train,
+    "infer": Infer,
+    "collective": Collective,
+    "command": Command,
+    "server": Server,
+}
 
 
 def read_workload(data: Any) -> Workload:
@@ -39,4 +46,5 @@ def workload_of(job: Job) -> Workload:
 
 def describe_job(job: Job) -> str:
     protected = f", with {' and '.join(job.protection)}" if job.protection else ""
-    return workload_of(job).description() + protected
+    ranks = f", {job.ranks_per_node} ranks on each node" if job.ranks_per_node > 1 else ""
+    return workload_of(job).description() + ranks + protected

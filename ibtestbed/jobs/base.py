@@ -1,18 +1,25 @@
 """What every workload has: its settings in a campaign, how a rank is launched, and how its progress is followed."""
 
+import json
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import AfterValidator, Field
 
+from ibtestbed.fabric.topology import Port
 from ibtestbed.jobs.output import Output
 from ibtestbed.nodes.hosts import Host, Lab
 from ibtestbed.plan import Job, Trial
-from ibtestbed.records import Event
+from ibtestbed.records import Event, RequestEnded, StepFinished, StepSource, most_direct, number_of
 from ibtestbed.schema import Section
 from ibtestbed.units import Limit
+
+START_LIMIT_S = 180.0  # A cold import of torch comes before the first trial's first step.
+_UNKNOWN_SILENCE_S = 3600.0  # A baseline may be silent for this long, since nothing is known of the job yet.
+_MOST_RANKS_PER_NODE = 64
 
 
 def _no_nul(text: str) -> str:
@@ -33,6 +40,7 @@ class Rank:
     trial: Trial
     number: int
     token: str  # All the ranks of one launch share it, and it is hard to guess.
+    hosts: Sequence[str]  # The host of each of the job's ranks.
 
     @property
     def job(self) -> Job:
@@ -40,7 +48,22 @@ class Rank:
 
     @property
     def host(self) -> Host:
-        return self.lab.hosts[self.job.nodes[self.number]]
+        return self.lab.hosts[self.hosts[self.number]]
+
+    @property
+    def local_number(self) -> int:
+        """Its place among its host's ranks."""
+        return self.number - self.hosts.index(self.host.name)
+
+    @property
+    def ports(self) -> list[Port]:
+        """The ports that the job uses on its host."""
+        return self.job.ports(self.lab.topology, self.host.name)
+
+    @property
+    def port(self) -> Port:
+        """Its own port. Where a host has more ranks than ports, they share them in turn."""
+        return self.ports[self.local_number % len(self.ports)]
 
     @property
     def first_host(self) -> Host:
@@ -58,13 +81,27 @@ class Program:
     scratch: str | None = None  # A folder that is made for the rank, and removed when it ends.
 
 
+def as_options(settings: Mapping[str, object]) -> list[str]:
+    """Settings as the options of a program in ``workloads/``."""
+    words: list[str] = []
+    for key, value in settings.items():
+        name = key.replace("_", "-")
+        if isinstance(value, bool):
+            words.append(f"--{name}" if value else f"--no-{name}")
+        elif isinstance(value, list):
+            words += [f"--{name}", *(json.dumps(each) if isinstance(each, dict) else str(each) for each in value)]
+        else:
+            words.append(f"--{name}={value}")
+    return words
+
+
 @dataclass(frozen=True)
 class Load:
-    """Requests that fall due at a steady rate, whether or not the earlier ones have been answered."""
+    """Requests with a deadline. They fall due at a steady rate, whether or not the earlier ones have been answered."""
 
-    rate_per_s: float
+    rate_per_s: float | None  # It is None, like the duration, for a program that makes its own requests.
     deadline_s: float
-    duration_s: float
+    duration_s: float | None
 
 
 @dataclass(frozen=True)
@@ -73,12 +110,27 @@ class Pace:
 
     silence_limit_s: float  # A job that reports nothing for this long has hung.
     reports_steps: bool = True  # If not, its launch stands for its first step.
+    start_limit_s: float = START_LIMIT_S  # Its first step may take this long.
+    source: StepSource | None = "bar"  # Steps that are known less directly than by this are ignored.
+
+
+def pace_by_baseline(trial: Trial, events: Sequence[Event]) -> Pace:
+    """The pace of a job whose steps may take any time. It may be silent for twice as long as its baseline ever was."""
+    if not events:
+        return Pace(trial.job.hang_limit_s + _UNKNOWN_SILENCE_S)
+    steps = most_direct([event for event in events if isinstance(event, StepFinished)])
+    progress: list[StepFinished | RequestEnded] = [*steps]
+    progress += [event for event in events if isinstance(event, RequestEnded)]
+    moments = sorted([events[0].t, *(each.t for each in progress), events[-1].t])
+    limit_s = trial.job.hang_limit_s + 2 * max(end - start for start, end in pairwise(moments))
+    if len(set(map(number_of, progress))) > 1:
+        return Pace(limit_s, source=steps[0].source if steps else None)
+    return Pace(limit_s + sum(fault.duration_s for fault in trial.faults), reports_steps=False)
 
 
 class Workload(Section):
     """A subclass's own fields are its keys in a campaign, and the job's settings in a run folder."""
 
-    unit: ClassVar[str] = "step"
     result_name: ClassVar[str] = "final weights"  # What the report calls that which it computes.
     label_keys: ClassVar[tuple[str, ...]] = ()  # The settings that tell one kind of its work from another.
     # The user's program chooses its own seed and timeouts, may skip steps in its reports, and may shard its weights.
@@ -86,17 +138,28 @@ class Workload(Section):
     every_rank_reports: ClassVar[bool] = True  # A step is finished once all have reported it, and not the first.
     stamps_its_lines: ClassVar[bool] = False  # Each of its reports has `clock_s`, from `time.monotonic()`.
     takes_flips: ClassVar[bool] = False  # It flips bits in what it sends when `silent_corruption` asks.
+    imports_torch: ClassVar[bool] = False  # Its ranks are forked from a process that has imported it already.
+    can_restart: ClassVar[bool] = True  # torchrun can start its ranks again.
     refusal_code: ClassVar[int | None] = None  # The exit code that says that its settings or its data are wrong.
 
     name: str
     nodes: Annotated[tuple[str, ...], Field(min_length=2)] | None = None  # By default, every compute node.
+    ranks_per_node: Annotated[int, Field(ge=1, le=_MOST_RANKS_PER_NODE)] = 1
+    python: FilePath | None = None  # An interpreter or a venv. By default, the lab's.
     hang_limit: Limit | None = None  # By default, the transport's timeout and ten seconds.
     folder: FilePath | None = None  # By default, the campaign's.
 
     @classmethod
     def of(cls, job: Job) -> Self:
         """Rebuild the workload from a job's settings, which were checked when it was planned."""
-        return cls.model_construct(name=job.workload, nodes=job.nodes, **job.settings)
+        return cls.model_construct(
+            name=job.workload, nodes=job.nodes, ranks_per_node=job.ranks_per_node, **job.settings
+        )
+
+    @property
+    def unit(self) -> str:
+        """What its progress is counted in."""
+        return "request" if self.load() else "step"
 
     def settings(self) -> dict[str, Any]:
         """The workload's own fields, as a run folder stores them."""
@@ -104,6 +167,18 @@ class Workload(Section):
 
     def check(self, ranks: int) -> None:
         """Raise MistakeError for what can be judged only once a scenario's keys are laid over the campaign's."""
+
+    def default_nodes(self, compute: tuple[str, ...]) -> tuple[str, ...]:
+        """The hosts that it runs on if it names none."""
+        return compute
+
+    def rank_hosts(self) -> list[str]:
+        """The host of each rank that is launched. A host's ranks come together."""
+        return [host for host in self.nodes or () for _ in range(self.ranks_per_node)]
+
+    def wanted_rails(self, has_nccl: bool) -> int | None:
+        """How many of a host's ports it would use, or None for all."""
+        return self.ranks_per_node
 
     def count(self) -> int | None:
         """The number of its steps or requests, if that is known beforehand."""
@@ -134,6 +209,10 @@ class Workload(Section):
         length = [f"{self.count()} {self.unit}s"] if self.count() else []
         return ", ".join([self.name, *kinds, *length])
 
+    def probe(self) -> Program | None:
+        """A program that loads its model and data in one process, and exits with ``refusal_code`` if it cannot."""
+        return None
+
     def hub_models(self) -> set[str]:
         """The models that its ranks load from Hugging Face."""
         return set()
@@ -152,7 +231,7 @@ class Workload(Section):
 
     def vital_ranks(self) -> set[int]:
         """The ranks that the job cannot do without. It is over when they have all exited, and dead if one fails."""
-        return set(range(len(self.nodes or ())))
+        return set(range(len(self.rank_hosts())))
 
     def has_done_its_work(self, reported: int, restarts: int) -> bool:
         """Whether a job whose ranks ended well is complete, having reported so many steps or requests."""

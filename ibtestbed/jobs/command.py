@@ -1,131 +1,23 @@
-"""The workload ``command``: the user's own program, and what in its launch line could not work on the job's nodes."""
+"""The workload ``command``: the user's own program, which trains or serves."""
 
 import re
 import shlex
 from collections.abc import Callable, Sequence
-from functools import lru_cache
-from itertools import pairwise
-from posixpath import basename
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, ValidationInfo
+from pydantic import AfterValidator, Field
 
-from ibtestbed.jobs.base import Pace, Program, Rank, Word, Workload
+from ibtestbed.faults.kinds import kind_of
+from ibtestbed.jobs import launchline
+from ibtestbed.jobs.base import Load, Pace, Program, Rank, Workload, pace_by_baseline
+from ibtestbed.jobs.launchline import LaunchLine, Variables
+from ibtestbed.jobs.observed import ObservedOutput, RequestOutput
 from ibtestbed.jobs.output import Output
 from ibtestbed.jobs.progress import CommandOutput
 from ibtestbed.plan import Job, Trial
-from ibtestbed.records import Event, StepFinished
+from ibtestbed.records import Event
 from ibtestbed.schema import MistakeError, Section
-from ibtestbed.units import Share
-
-_UNKNOWN_SILENCE_S = 3600.0  # A baseline may be silent for this long, since nothing is known of the program yet.
-# torchrun itself fills in ${local_rank}.
-_EXPANSION = re.compile(r"\$[A-Za-z_]\w*|\$\{(?!local_rank\})[A-Za-z_]\w*(?:\}|:?[-=?+#%])|\$\(\w*|`\w+")
-# A value of `env` may be a password, so only a whole name in capitals counts. The linker fills in its own three.
-_VARIABLE = re.compile(r"(?<![^:/=\s])\$\{?(?!(?:ORIGIN|LIB|PLATFORM)\b)[A-Z_][A-Z0-9_]*\}?(?![^:/\s])")
-_QUOTED = re.compile(r"""\\.|'[^']*'|"(?:\\.|[^"\\])*\"""", re.DOTALL)
-_INTERPRETER = re.compile(r"(ba|da|a|z|k|c|tc|fi)?sh|python[\d.]*|perl|ruby")
-_TORCHRUN = ("torchrun", "torch.distributed.run", "torch.distributed.launch")
-# These options of torchrun's take no value.
-_SWITCHES = ("--standalone", "--module", "--no-python", "--run-path", "--virtual-local-rank", "--use-env")
-_PLACING = ("--nnodes", "--node-rank", "--rdzv-backend", "--rdzv-endpoint", "--master-addr", "--local-addr")
-_LEAVE_OUT = "Leave out torchrun's options for nodes and rendezvous: it is given them"
-_LOOPBACK = re.compile(r"(localhost|127(\.\d+){3}|0\.0\.0\.0|\[?::1\]?)(:\d+)?")
-
-
-def _read_command(value: Any, info: ValidationInfo) -> Any:
-    """Text is split as a shell would split it. Whatever else a shell would do to it is refused."""
-    nodes = info.data.get("nodes") or ()
-    if isinstance(value, list | tuple) and all(isinstance(word, str) for word in value):
-        _refuse_expansions(value, nodes)
-    return _split(value, nodes) if isinstance(value, str) else value
-
-
-@lru_cache(maxsize=16)  # Each point of a sweep reads the same line again.
-def _split(text: str, nodes: tuple[str, ...]) -> tuple[str, ...]:
-    words = tuple(shlex.split(text))
-    bare = shlex.split(text, posix=False) if words else []
-    if operators := [word for word in bare if re.fullmatch(r"&&?|\|\|?|;|<|[12]?>.*", word)]:
-        raise ValueError(f"no shell reads it, so {operators[0]!r} would be a plain word; write [sh, -c, '...']")
-    _refuse_expansions(shlex.split(_QUOTED.sub(_without_literal_signs, text)), nodes)
-    return words
-
-
-def _write_command(words: Sequence[str]) -> str | list[str]:
-    """Write it so that it reads back the same. Only text can say that a dollar sign is meant as it stands."""
-    return shlex.join(words) if _expansions(words) else list(words)
-
-
-def _without_literal_signs(quoted: re.Match[str]) -> str:
-    """Within double quotes, only a backslash keeps a shell from expanding."""
-    return re.sub(r"\\[$`]" if quoted[0].startswith('"') else r"[$`]", "_", quoted[0])
-
-
-def _refuse_expansions(words: Sequence[str], nodes: Sequence[str]) -> None:
-    if not (found := _expansions(words)):
-        return
-    problem = f"no shell reads it, so {' and '.join(name[:50] for name in found[:5])} would never be expanded"
-    if nodes and (why := _contradiction(words, len(nodes), nodes)):
-        raise ValueError(f"{problem}; and {why}")
-    if _PLACING & _torchrun_options(words).keys():
-        raise ValueError(f"{problem}. {_LEAVE_OUT}")
-    raise ValueError(
-        f"{problem}; write the value out, or [sh, -c, '...']. In a command given as text, single quotes keep a plain $"
-    )
-
-
-def _expansions(words: Sequence[str]) -> list[str]:
-    """What a shell would expand, outside a script that is handed to an interpreter, as in ``sh -c SCRIPT``."""
-    found: list[str] = []
-    is_interpreted = is_script = False
-    for word in words:
-        if not is_script:
-            found += _EXPANSION.findall(word)
-        if _INTERPRETER.fullmatch(basename(word)):
-            is_interpreted = True
-        elif word == "-m" or word.endswith((".py", ".sh")):
-            is_interpreted = False
-        is_option = word.startswith("-") and word[1:].isalpha()
-        is_script = is_interpreted and is_option and (is_script or "c" in word or "e" in word)
-    return list(dict.fromkeys(found))
-
-
-def _torchrun_options(words: Sequence[str]) -> dict[str, str]:
-    """The options before torchrun's script, by their full names. Underscores and abbreviations are understood."""
-    rest = iter(words)
-    launcher = next((word for word in rest if basename(word) in _TORCHRUN or word.endswith(".py")), ".py")
-    options: dict[str, str] = {}
-    while not launcher.endswith(".py") and (word := next(rest, "")).startswith("-") and word != "--":
-        typed, equals, value = word.partition("=")
-        meant = [name for name in (*_SWITCHES, *_PLACING) if name.startswith(typed.replace("_", "-"))]
-        name = meant[0] if len(meant) == 1 else typed
-        is_whole = equals or name in (*_SWITCHES, "-m") or re.fullmatch(r"-[rt].+", name)
-        options[name] = value if is_whole else next(rest, "")
-    return options
-
-
-def _contradiction(words: Sequence[str], ranks: int, nodes: Sequence[str]) -> str | None:
-    """What torchrun is told that cannot hold, since the same line runs on every node. ``nodes`` may be empty."""
-    options, found = _torchrun_options(words), []
-    is_static = options.get("--rdzv-backend", "static") == "static"
-    if "--standalone" in options:
-        found.append(f"--standalone is for a job on one node, and this one has {ranks}")
-    if span := re.fullmatch(r"(?:(\d{1,9}):)?(\d{1,9})", options.get("--nnodes", "")):
-        # A static rendezvous waits for the most.
-        least = int(span[2] if is_static else span[1] or span[2])
-        if not least <= ranks <= int(span[2]):
-            found.append(f"--nnodes is {span[0]}, and the job has {ranks} nodes")
-    if is_static and "--node-rank" in options:
-        found.append("--node-rank would give every node the same rank")
-    if not is_static and "--rdzv-endpoint" not in options:
-        found.append("--rdzv-backend with no endpoint would have each node wait at its own address")
-    meeting = "--rdzv-endpoint" if "--rdzv-endpoint" in options else "--master-addr"
-    for name in (meeting, "--local-addr"):
-        if _LOOPBACK.fullmatch(options.get(name, "")):
-            found.append(f"{name} {options[name]} is another machine on each node")
-    if is_static and options.get(meeting, "").partition(":")[0] in nodes[1:]:
-        found.append(f"{meeting} is not the job's first node, {nodes[0]}")
-    return f"{'; '.join(found)}. {_LEAVE_OUT}" if found else None
+from ibtestbed.units import Share, Span
 
 
 def _pattern(text: str) -> str:
@@ -156,21 +48,18 @@ class Patterns(Section):
     weights_sha256: _ValuePattern | None = None
 
 
-_LaunchLine = Annotated[
-    tuple[Word, ...], BeforeValidator(_read_command), Field(min_length=1), PlainSerializer(_write_command)
-]
-
-
 class Command(Workload):
     is_users_program: ClassVar = True
     every_rank_reports: ClassVar = False
+    takes_flips: ClassVar = True
 
     name: Literal["command"] = "command"
-    command: _LaunchLine | None = None
-    env: dict[Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")], Word] = Field(default_factory=dict)
+    command: LaunchLine | None = None
+    env: Variables = Field(default_factory=dict)
     metrics: Patterns = Patterns()
     samples_per_step: Annotated[int, Field(ge=1)] = 1
     target_accuracy: Share | None = None
+    deadline: Span | None = None
 
     @classmethod
     def of(cls, job: Job) -> Self:
@@ -182,30 +71,52 @@ class Command(Workload):
     def check(self, ranks: int) -> None:
         if not self.command:
             raise MistakeError("missing key 'command', such as: torchrun train.py --epochs 3")
-        if re.match(r"\w+=", self.command[0]):
-            raise MistakeError(f"no shell reads the command, so put {self.command[0]} under 'env'", "command")
-        if why := _contradiction(self.command, ranks, self.nodes or ()):
+        launchline.check_shell_habits(self.command, self.env)
+        launchline.without_other_launcher(self.command)
+        if why := launchline.contradiction(self.command, ranks // self.ranks_per_node, self.nodes or ()):
             raise MistakeError(f"command: {why}", "command")
-        for name, value in self.env.items():
-            if variable := _VARIABLE.search(value):
-                advice = "write the value out, or set it within [sh, -c, '...']"
-                why = f"{name}: no shell reads it, so {variable[0]} is never expanded; {advice}"
-                raise MistakeError(why, "env", name)
+        workers = launchline.workers_asked_for(self.command, self.env) or ""
+        if self.ranks_per_node > 1 and workers.isdigit() and int(workers) != self.ranks_per_node:
+            message = f"ranks_per_node is {self.ranks_per_node}, and torchrun is told to start {workers}; give only one"
+            raise MistakeError(message, "ranks_per_node")
+        if self.deadline and self.metrics.model_fields_set:
+            raise MistakeError(
+                "with a deadline, a program tells of its requests in JSON, and has no 'metrics'", "metrics"
+            )
+
+    @property
+    def _starts_its_workers(self) -> bool:
+        words = self.command or ()
+        return launchline.starts_torchrun(words) or launchline.workers_asked_for(words, self.env) is not None
+
+    @property
+    def _is_observed(self) -> bool:
+        """Whether its steps are to be found without the user's help."""
+        return not (self.deadline or self.metrics.step or self.metrics.loss)
+
+    def rank_hosts(self) -> list[str]:
+        return list(self.nodes or ()) if self._starts_its_workers else super().rank_hosts()
+
+    def wanted_rails(self, has_nccl: bool) -> int | None:
+        """NCCL knows best which adapter is near each of a launcher's GPUs."""
+        workers = launchline.workers_asked_for(self.command or (), self.env) or str(self.ranks_per_node)
+        return None if has_nccl and self._starts_its_workers and workers != "1" else self.ranks_per_node
 
     def files(self) -> list[str]:
-        words = [word for word in self.command or () if "=" not in word]
-        programs = [word for word in (self.command or ())[:1] if "/" in word and word in words]
-        scripts = [word for word in words if word.endswith(".py")]
-        return [".", *programs, *scripts[:1]]
+        return launchline.files_named(self.command or ())
+
+    def load(self) -> Load | None:
+        return Load(None, self.deadline, None) if self.deadline else None
 
     def description(self) -> str:
         return shlex.join(self.command or ())
 
     def program(self, rank: Rank) -> Program:
-        env = {
+        seed = {"seed": rank.trial.workload_seed}
+        env: dict[str, object] = {
             # torchrun takes each of its options from such a variable.
             "PET_NNODES": len(rank.job.nodes),
-            "PET_NODE_RANK": rank.number,
+            "PET_NODE_RANK": rank.job.nodes.index(rank.host.name),
             "PET_MASTER_ADDR": rank.first_host.address,
             "PET_MASTER_PORT": rank.first_host.port,
             "PYTHONUNBUFFERED": 1,
@@ -213,19 +124,30 @@ class Command(Workload):
             "IBTESTBED_SEED": rank.trial.workload_seed,
             "IBTESTBED_TIMEOUT_S": rank.job.timeout_s,
         }
-        return Program(self.command or (), env=env | self.env)
+        if self._starts_its_workers:
+            env["PET_NPROC_PER_NODE"] = self.ranks_per_node
+        if not rank.job.has_gpus:  # Otherwise accelerate has each rank train alone, and DeepSpeed looks for CUDA.
+            env |= {"ACCELERATE_USE_CPU": "true", "DS_ACCELERATOR": "cpu"}
+        if rank.lab.is_local:
+            env["HF_HUB_OFFLINE"] = 1
+        env |= self._hook_variables(rank) | {name: launchline.filled(text, seed) for name, text in self.env.items()}
+        words = launchline.without_other_launcher(self.command or ())
+        return Program([launchline.filled(word, seed) for word in words], env=env)
+
+    def _hook_variables(self, rank: Rank) -> dict[str, object]:
+        """The fork server puts the hook on PYTHONPATH if it has a task. One worker of each launch speaks for it."""
+        tasks = []
+        if self._is_observed:
+            tasks += ["steps", "weights"] if rank.number == 0 else ["weights"]
+        if any(kind_of(fault.kind).acts_in_workload for fault in rank.trial.faults):
+            tasks.append("flips")
+        return {"IBTESTBED_HOOK": ",".join(["network", *tasks]), "IBTESTBED_HOOK_LOCAL_RANK": rank.local_number}
 
     def output(self, rank: int) -> Output:
-        return CommandOutput(rank, self.metrics.model_dump(exclude_none=True), self.samples_per_step)
+        if self.deadline:
+            return RequestOutput(rank)
+        reader = ObservedOutput if self._is_observed else CommandOutput
+        return reader(rank, self.metrics.model_dump(exclude_none=True), self.samples_per_step)
 
     def pace(self, trial: Trial, baseline_events: Callable[[], Sequence[Event]]) -> Pace:
-        """The program may be silent for twice as long as it ever was in its baseline."""
-        events = baseline_events()
-        if not events:
-            return Pace(trial.job.hang_limit_s + _UNKNOWN_SILENCE_S)
-        steps = [event for event in events if isinstance(event, StepFinished)]
-        moments = sorted([events[0].t, *(step.t for step in steps), events[-1].t])
-        limit_s = trial.job.hang_limit_s + 2 * max(end - start for start, end in pairwise(moments))
-        if len({step.step for step in steps}) > 1:
-            return Pace(limit_s)
-        return Pace(limit_s + sum(fault.duration_s for fault in trial.faults), reports_steps=False)
+        return pace_by_baseline(trial, baseline_events())

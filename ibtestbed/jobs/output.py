@@ -19,6 +19,7 @@ Report = (
     | records.Restarted
     | records.Calibrated
     | records.RequestEnded
+    | records.TierScored
     | records.Weights
     | records.Symptom
 )
@@ -32,6 +33,7 @@ _REPORTS: dict[str, type[Report]] = {
     "checkpoint_s": records.Checkpointed,
     "capacity_per_s": records.Calibrated,
     "request": records.RequestEnded,
+    "tier_accuracy": records.TierScored,
 }
 # A line has its text, with a newline; when it was printed; and whether it is a frame: one drawing of a progress bar.
 PrintedLine = tuple[str, float, bool]
@@ -130,26 +132,34 @@ class Output:
             return [], True
         reports: list[Report] = []
         if values := self._values(line):
-            if isinstance(values.get("clock_s"), float):
-                t = values["clock_s"] - self.clock_offset_s
-            if "step" in values:  # Lines that were read together have one time, but no step takes none.
-                t = self._step_t = max(t, self._step_t + _TICK_S)
+            t = self._time_of(values, t)
             reports = self._reports(self._interpret(values, line, is_frame), t)
         is_logged = self.logs_reports or not reports
-        is_nan = bool(reports) and type(reports[0]) is records.StepFinished and not math.isfinite(reports[0].loss or 0)
+        symptoms = self._symptoms(reports, line, t, is_logged)
         if network := _NCCL_NETWORK.search(line):
             name = network[1] or network[2]
             reports.append(records.RankConnected(t=t, rank=self._rank, backend="nccl", network=name))
         if RESTART_SIGN in line:
             reports.append(records.Restarted(t=t, rank=self._rank))
+        self._idle_line = "" if values or reports or symptoms else line
+        return reports + symptoms, is_logged
+
+    def _time_of(self, values: dict[str, Any], t: float) -> float:
+        if isinstance(values.get("clock_s"), float):
+            t = values["clock_s"] - self.clock_offset_s
+        if "step" in values:  # Lines that were read together have one time, but no step takes none.
+            t = self._step_t = max(t, self._step_t + _TICK_S)
+        return t
+
+    def _symptoms(self, reports: list[Report], line: str, t: float, is_logged: bool) -> list[Report]:
+        """The cause of failure that a line points to, the first time that this rank shows it."""
         cause = cause_of(line) if is_logged else None
-        if is_nan:
+        if reports and type(reports[0]) is records.StepFinished and not math.isfinite(reports[0].loss or 0):
             cause = "nan"
-        if cause and cause not in self._causes:
-            self._causes.add(cause)
-            reports.append(records.Symptom(t=t, rank=self._rank, cause=cause, text=line.strip()[:500]))
-        self._idle_line = "" if values or reports else line
-        return reports, is_logged
+        if not cause or cause in self._causes:
+            return []
+        self._causes.add(cause)
+        return [records.Symptom(t=t, rank=self._rank, cause=cause, text=line.strip()[:500])]
 
     def thinned(self, reports: list[Report]) -> list[Report]:
         """Those of a batch of reports that are worth recording."""
@@ -175,6 +185,13 @@ class Output:
                 self._step = report.step if type(report) is records.StepFinished else self._step
                 reports.append(report)
         return reports
+
+
+class LogOnly(Output):
+    """The output of a program that reports nothing, though its log may be in JSON."""
+
+    def _values(self, line: str) -> dict[str, Any]:
+        return {}
 
 
 def cause_of(line: str) -> records.Cause | None:

@@ -10,15 +10,15 @@ from ibtestbed.jobs.output import RESTART_SIGN, START_SIGN, Output, Report
 from ibtestbed.records import StepFinished
 
 _OWN_KEYS = {"step", "samples", "loss", "accuracy", "weights_sha256", "checkpoint_s"}
-_COLOURS = re.compile(r"\x1b\[[\d;]*[A-Za-z]")
+COLOURS = re.compile(r"\x1b\[[\d;]*[A-Za-z]")
 _LARGEST_COUNT = 2**53
 _FINEST_S, _FEW_REPORTS = 1e-3, 20
 _EPOCH = re.compile(r"epoch\W{0,4}(\d{1,9})", re.IGNORECASE)
 # As in ` 3/4 [00:01<00:00, 8.3it/s]`, or with no total ` 3it [00:01, 8.3it/s]`. Its first frame has `?` for a rate.
-_TQDM = re.compile(r"(?<![\w.])(\d{1,15})(?:/(\d{1,15})|[^\d\[/]{1,20}) \[[\d:]+(?:<[\d:?]+)?, +(\?)?")
+TQDM = re.compile(r"(?<![\w.])(\d{1,15})(?:/(\d{1,15})|[^\d\[/]{1,20}) \[[\d:]+(?:<[\d:?]+)?, +(\?)?")
 _OUT_OF = re.compile(r"\s*(?:(?:/|of )\s*(\d{1,15})|%)")  # What follows the count of any bar.
 _FRACTION = re.compile(r"(?<!\d)\d+ ?/ ?\d+")
-_PICTURE = re.compile(r"\d{1,3}%")  # Where a bar's description ends.
+PICTURE = re.compile(r"\d{1,3}%")  # Where a bar's description ends.
 
 
 class CommandOutput(Output):
@@ -39,7 +39,7 @@ class CommandOutput(Output):
         self._was_restarted = False
 
     def shows_step(self, frame: str) -> bool:
-        return bool(self._counter.search(_COLOURS.sub("", frame)) if self._counter else super()._values(frame))
+        return bool(self._counter.search(COLOURS.sub("", frame)) if self._counter else super()._values(frame))
 
     def thinned(self, reports: list[Report]) -> list[Report]:
         """Keep about one step a millisecond of a rush, and those on both sides of a pause or a restart."""
@@ -63,7 +63,7 @@ class CommandOutput(Output):
         if RESTART_SIGN in line or (self._was_restarted and START_SIGN in line):
             self._was_restarted = self._numbering.has_restarted = True
             self._heading, self._unclaimed = None, {}
-        line = _COLOURS.sub("", line)
+        line = COLOURS.sub("", line)
         values = self._matched(line) if self._patterns else super()._values(line)
         if "step" not in values and "epoch" in line.lower() and _EPOCH.search(line):
             self._heading = line[:200]
@@ -76,12 +76,12 @@ class CommandOutput(Output):
                 values[key] = found[1] if pattern.groups else 0
                 if key == "accuracy" and line[found.end(1) :].lstrip().startswith("%"):
                     values[key] = f"{found[1]}%"
-        if "step" not in self._patterns and _number(values.get("loss")) is not None:
+        if "step" not in self._patterns and number_in(values.get("loss")) is not None:
             values["step"] = 0
         return values
 
     def _interpret(self, values: dict[str, Any], line: str, is_frame: bool) -> dict[str, Any]:
-        read = ((key, value if key == "weights_sha256" else _number(value)) for key, value in values.items())
+        read = ((key, value if key == "weights_sha256" else number_in(value)) for key, value in values.items())
         values = {key: value for key, value in read if value is not None}
         if 1 < values.get("accuracy", 0) <= 100:
             values["accuracy"] /= 100
@@ -92,7 +92,7 @@ class CommandOutput(Output):
         printed = values.pop("step", None)
         if printed is None or not abs(printed) < _LARGEST_COUNT:
             return values
-        if (step := self._count(int(printed), loss, _COLOURS.sub("", line), is_frame)) is None:
+        if (step := self._count(int(printed), loss, COLOURS.sub("", line), is_frame)) is None:
             return values
         own, self._unclaimed = self._unclaimed, {}
         if not 0 <= own.get("samples", -1) < _LARGEST_COUNT:
@@ -101,7 +101,7 @@ class CommandOutput(Output):
 
     def _count(self, printed: int, loss: float | None, line: str, is_frame: bool) -> int | None:
         """The step whose end the line shows. A bar that opens, or is only drawn again, shows none."""
-        tqdm = _TQDM.search(line) if " [" in line else None
+        tqdm = TQDM.search(line) if " [" in line else None
         found = self._counter.search(line) if self._counter else None
         if not self._has_numbers:
             if not tqdm:
@@ -110,7 +110,7 @@ class CommandOutput(Output):
                 return self._count_line(line, is_frame=False)
             printed, found = int(tqdm[1]), tqdm
         epoch = _EPOCH.search(line)
-        prefix = _PICTURE.split(line[: found.start(1)])[0].strip()[:200] if found else None
+        prefix = PICTURE.split(line[: found.start(1)])[0].strip()[:200] if found else None
         clues = Clues(int(epoch[1]) if epoch else None, loss, prefix, self._heading)
         if found and tqdm:
             # The pattern may find a number of the program's own, in the bar's description.
@@ -134,7 +134,7 @@ class CommandOutput(Output):
         return self._numbering.count((self._numbering.printed or 0) + 1, Clues())
 
 
-def _number(value: object) -> float | None:
+def number_in(value: object) -> float | None:
     """A pattern such as ``\\S+`` may take in the comma or the full stop after it."""
     if type(value) is float or (type(value) is int and abs(value) < _LARGEST_COUNT):
         return float(value)

@@ -1,11 +1,14 @@
 """A campaign's ``transport``: how the ranks reach each other, and how long a queue pair bears silence."""
 
 import math
+from collections.abc import Sequence
+from itertools import takewhile
 from typing import Annotated, Literal
 
 from pydantic import Field
 
 from ibtestbed.fabric.scope import Scope
+from ibtestbed.fabric.topology import Port
 from ibtestbed.jobs.base import Rank, Workload
 from ibtestbed.plan import Carrier
 from ibtestbed.schema import MistakeError, Section
@@ -16,7 +19,6 @@ MOST_RETRIES, LONGEST_TIMEOUT = 7, 31
 PRESETS = {"nccl-2.12": 14, "nccl-2.14": 18, "nccl-2.23": 20}
 DEFAULT_PRESET = "nccl-2.23"
 
-EMULATED_INTERFACE = "ibrc0"  # The emulated queue pairs carry what is sent through this.
 # What a run says of each carrier that is not the real thing.
 CAVEATS: dict[Carrier | None, str] = {
     None: "On the path ip a job uses TCP, which retries with back-off. "
@@ -69,7 +71,7 @@ class Transport(Section):
         if all(host.emulates_verbs for host in hosts):
             return "emulation"
         if needs_tcp:
-            raise MistakeError("a router talks to its replicas over TCP, so their path is 'ip'", "path")
+            raise MistakeError("this service is asked over TCP, so its path is 'ip'", "path")
         if has_gpus:
             return "nccl"
         if not workload.runs_on_pyverbs():
@@ -109,6 +111,25 @@ class Transport(Section):
         return timeout, count
 
 
+def rails_used(workload: Workload, nodes: Sequence[str], carrier: Carrier | None, scope: Scope) -> int:
+    """How many ports the job uses on each host: those that it wants, as far as every host has them."""
+    wanted = workload.wanted_rails(has_nccl=carrier == "nccl")
+    if wanted == 1:
+        return 1
+
+    def is_usable(port: Port) -> bool:
+        """Sockets need an IPoIB address."""
+        return carrier in ("nccl", "pyverbs") or bool(port in scope.host_ports and scope.host_ports[port].address)
+
+    further = min(len(list(takewhile(is_usable, scope.topology.job_rails(host)[1:]))) for host in nodes)
+    return min(1 + further, wanted or 1 + further)
+
+
+def emulated_interface(rail: int) -> str:
+    """The emulated queue pairs of one of the job's rails carry what is sent through this. Rails count from 0."""
+    return f"ibrc{rail}"
+
+
 def transport_variables(rank: Rank) -> dict[str, object]:
     """The variables that put a rank on its job's path."""
     job, host = rank.job, rank.host
@@ -117,21 +138,37 @@ def transport_variables(rank: Rank) -> dict[str, object]:
     # At the level INFO, NCCL says which network it chose.
     env: dict[str, object] = {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "INIT,NET"}
     if job.carrier != "nccl":
-        return env | socket_variables(EMULATED_INTERFACE if job.carrier == "emulation" else host.interface)
-    env |= {"GLOO_SOCKET_IFNAME": host.interface, "NCCL_IB_HCA": f"={nccl_devices(rank)}"}
+        return env | socket_variables(_interfaces(rank), rank.ports.index(rank.port))
+    is_alone = rank.hosts.count(host.name) == 1  # Then it may be a launcher, whose workers share the job's ports.
+    devices = nccl_devices(rank, rank.ports if is_alone else [rank.port])
+    env |= {"GLOO_SOCKET_IFNAME": host.interface, "NCCL_IB_HCA": f"={devices}"}
     if host.management_interface:
         env["NCCL_SOCKET_IFNAME"] = f"={host.management_interface}"
     timers = {"NCCL_IB_TIMEOUT": job.ib_timeout, "NCCL_IB_RETRY_CNT": job.retry_count}
     return env | {name: value for name, value in timers.items() if value is not None}
 
 
-def socket_variables(interface: str) -> dict[str, object]:
-    """The variables that keep Gloo and NCCL on one interface. To NCCL, a name is a prefix unless it follows ``=``."""
-    return {"GLOO_SOCKET_IFNAME": interface, "NCCL_NET": "Socket", "NCCL_SOCKET_IFNAME": f"={interface}"}
+def _interfaces(rank: Rank) -> list[str]:
+    if rank.job.carrier == "emulation":
+        return [emulated_interface(rail) for rail in range(len(rank.ports))]
+    return [rank.host.interface, *(rank.lab.scope.host_ports[port].interface for port in rank.ports[1:])]
 
 
-def nccl_devices(rank: Rank, with_second_port: bool = False) -> str:
-    """The rank's ports as NCCL names them, such as ``mlx5_0:1,mlx5_1:1``."""
-    topology, name = rank.lab.topology, rank.host.name
-    ports = rank.lab.scope.usable_ports(name, with_second_port) or [topology.job_port(name)]
-    return ",".join(f"{topology.by_name[port.node].device}:{port.number}" for port in ports)
+def socket_variables(interfaces: Sequence[str], own: int = 0) -> dict[str, object]:
+    """The variables that keep a rank's sockets on these interfaces, of which one is its own.
+
+    Gloo binds no source address, so with one interface each, ranks of unlike rails would all meet on the lower one.
+    Given them all, it puts its collectives on each in turn. To NCCL, a name is a prefix unless it follows ``=``.
+    """
+    names = ",".join(interfaces)
+    return {
+        "GLOO_SOCKET_IFNAME": names,
+        "NCCL_NET": "Socket",
+        "NCCL_SOCKET_IFNAME": f"={names}",
+        "IBTESTBED_INTERFACE": interfaces[own],
+    }
+
+
+def nccl_devices(rank: Rank, ports: Sequence[Port]) -> str:
+    """Ports of the rank's host as NCCL names them, such as ``mlx5_0:1,mlx5_1:1``."""
+    return ",".join(f"{rank.lab.topology.by_name[port.node].device}:{port.number}" for port in ports)

@@ -138,9 +138,9 @@ class LiveProvider(LabProvider):
         return LiveSession(lab, setup, Clock(), partial(LiveAgents, lab)).opened()
 
     def check(self, lab: Lab, plan: Plan, playbooks: Playbooks) -> None:
-        from ibtestbed.engine import arming, deployment
+        from ibtestbed.engine import arming, staging
 
-        deployment.require_files(plan, lab)
+        staging.check(plan, lab, self.warn)
         if playbooks:
             arming.commands(lab, plan.trials, playbooks, only_own=True)
 

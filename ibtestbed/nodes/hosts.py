@@ -44,8 +44,10 @@ class Host:
     port: int = 29500  # A free port, at which a job's ranks can meet.
     interface: str  # The IPoIB interface that jobs use.
     python: str  # The agent's interpreter.
-    job_python: str
+    job_python: str  # It is empty if the host has no Python with torch.
     job_user: str | None = None  # The user that jobs run as, if it is not the agent's.
+    job_shell: Shell | None = None  # That user's shell.
+    copies: Mapping[str, str] = field(default_factory=dict)  # Where it has each of the user's folders that it lacked.
     folder: str  # It holds the agent, the workloads and the undo journal.
     fork_server: str  # This is a socket, and hosts that share a machine share one.
     shares_cores: bool = False  # The job must give way to the injector.

@@ -85,11 +85,11 @@ class Shell:
             os.write(process.stdin.fileno(), self.preamble)
         return process
 
-    def run(self, argv: Sequence[str], text: str = "", limit_s: float = 120) -> Output:
+    def run(self, argv: Sequence[str], text: str | bytes = "", limit_s: float = 120) -> Output:
         marked = [*WITH_SBIN, "sh", "-c", f'echo "{_START}"; exec "$@"', "sh", *argv]
         with self.open(marked, subprocess.PIPE) as process:
             try:
-                out, errors = process.communicate(text.encode(), limit_s)
+                out, errors = process.communicate(text.encode() if isinstance(text, str) else text, limit_s)
             except subprocess.TimeoutExpired:
                 return Output(255, "", f"no answer in {limit_s:g} s")
             finally:

@@ -1,13 +1,17 @@
 """The protection ``checkpoint``: the job saves its state, and torchrun starts every rank again when one fails."""
 
 from collections.abc import Sequence
-from pathlib import PurePath
 from typing import Annotated, ClassVar
 
 from pydantic import Field
 
+from ibtestbed.fabric.scope import Scope
+from ibtestbed.jobs import workload_of
 from ibtestbed.jobs.base import Program, Rank
+from ibtestbed.jobs.launchline import starts_torchrun
+from ibtestbed.plan import Job
 from ibtestbed.protections.base import Protection
+from ibtestbed.schema import MistakeError
 from ibtestbed.units import Limit
 
 _TORCHRUN = "torch.distributed.run"
@@ -23,27 +27,33 @@ class Checkpoint(Protection):
     max_restarts: Annotated[int, Field(ge=1, le=1000)] = 10
     folder: Annotated[str, Field(pattern=r"^/[^\x00]*$")] = "/var/tmp"
 
+    def check(self, job: Job, scope: Scope) -> None:
+        if not workload_of(job).can_restart:
+            raise MistakeError(f"checkpoint restarts the ranks of a PyTorch job, and a {job.workload} has none")
+
     def wrap(self, program: Program, rank: Rank) -> Program:
         scratch = f"{self.folder.rstrip('/')}/ibtestbed-checkpoints-{rank.token}"
         options = self._torchrun_options(rank, scratch)
         # A store that outlived its workers would hand the new ones the addresses of the old.
         env: dict[str, object] = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": 1, "LOGLEVEL": "INFO", "PYTHONFAULTHANDLER": 1}
-        is_torchrun = not program.module and (PurePath(program.argv[0]).name == "torchrun" or _TORCHRUN in program.argv)
+        is_torchrun = not program.module and starts_torchrun(program.argv)
         if is_torchrun:
             env |= {f"PET_{name.upper()}": value for name, value in options.items()}
         env |= {**program.env, "IBTESTBED_CHECKPOINTS": scratch, "IBTESTBED_CHECKPOINT_INTERVAL_S": self.interval}
         if is_torchrun:
             return Program(program.argv, None, env, scratch)
-        flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
+        flags = ["--nproc-per-node=1"]
+        flags += [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
         # torchrun would number the ranks by address. A torchrun inside the user's script needs a port of its own.
         first = rank.first_host
-        place = [f"RANK={rank.number}", f"MASTER_ADDR={first.address}", f"PET_MASTER_PORT={first.port + 1}"]
+        place = [f"{name}={program.env[name]}" for name in ("RANK", "LOCAL_RANK", "LOCAL_WORLD_SIZE")]
+        place += [f"MASTER_ADDR={first.address}", f"PET_MASTER_PORT={first.port + 1}"]
         worker = ["env", "-u", "LOGLEVEL", *place, *self._command(program, rank, scratch)]
         return Program([*flags, "--no-python", *worker], _TORCHRUN, env, scratch)
 
     def _torchrun_options(self, rank: Rank, scratch: str) -> dict[str, object]:
         return {
-            "nnodes": len(rank.job.nodes),
+            "nnodes": len(rank.hosts),
             "max_restarts": 0 if rank.trial.is_baseline else self.max_restarts,
             "monitor_interval": 0.1,
             "rdzv_backend": "c10d",

@@ -97,12 +97,16 @@ class Failover(Protection):
 
     def variables(self, rank: Rank) -> Mapping[str, object]:
         if rank.job.path == "ip":
-            return socket_variables(_INTERFACE)
+            return socket_variables([_INTERFACE])
         if rank.job.carrier != "nccl":
             return {}
         # NCCL fails over only between ports that it has fused into one device.
-        devices = nccl_devices(rank, with_second_port=True)
-        env = {"NCCL_IB_HCA": f"={devices}", "NCCL_NET_FORCE_MERGE": devices, "NCCL_IB_RESILIENCY_PORT_FAILOVER": 1}
+        rails = rank.lab.topology.job_rails(rank.host.name)
+        pairs = [rails[place : place + 2] for place in range(0, len(rails), 2)]
+        ports = rank.ports if rank.hosts.count(rank.host.name) == 1 else [rank.port]
+        fused = [nccl_devices(rank, pair) for pair in pairs if set(pair) & set(ports)]
+        env: dict[str, object] = {"NCCL_IB_HCA": f"={','.join(fused)}", "NCCL_NET_FORCE_MERGE": ";".join(fused)}
+        env["NCCL_IB_RESILIENCY_PORT_FAILOVER"] = 1
         if rank.lab.scope.facts[rank.host.name].nccl >= _NCCL_RECOVERY:
             env["NCCL_IB_RESILIENCY_PORT_RECOVERY"] = 1
         return env

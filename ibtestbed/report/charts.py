@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from ibtestbed.analysis.requests import Requests
 from ibtestbed.analysis.timeline import Timeline
-from ibtestbed.analysis.work import Floats, Requests
+from ibtestbed.analysis.work import Floats
 from ibtestbed.report.plots import BLUE, GREY, RED, Axis, Plot, Series
 
 _LATE, _WRONG = "#e0a020", "#7b4fa3"
@@ -130,7 +131,9 @@ def behaviour_figure(timeline: Timeline, baseline: Timeline | None) -> dict[str,
             shares = np.arange(1, len(answered_ms) + 1) / len(each.requests.due)
             spread.append(_line(answered_ms, shares, name, colour, shape="hv"))
     ranks = timeline.steps.rank_times
-    bars = {"type": "bar", "x": [html.escape(rank.node) for rank in ranks]}
+    is_crowded = len({rank.node for rank in ranks}) < len(ranks)
+    names = (f"{rank.node}, rank {rank.rank}" if is_crowded else rank.node for rank in ranks)
+    bars = {"type": "bar", "x": list(map(html.escape, names))}
     shares_of_time = [
         bars | {"name": "compute", "y": [round(rank.compute_s, 3) for rank in ranks], "marker": {"color": BLUE}},
         bars | {"name": "wait", "y": [round(rank.wait_s, 3) for rank in ranks], "marker": {"color": GREY}},

@@ -15,7 +15,6 @@ from matplotlib.patches import Rectangle
 from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 
 from ibtestbed.analysis.summary import Summary
-from ibtestbed.measures import MEASURES, SCALES
 from ibtestbed.records import RunInfo
 from ibtestbed.report import frames, plots
 from ibtestbed.report.methods import methods
@@ -41,14 +40,16 @@ def export(info: RunInfo, summary: Summary, folder: Path) -> list[str]:
         write_csv(table(summary), folder / f"{table.__name__}.csv")
     paragraphs = (f"\\paragraph{{{head}}} {text.translate(_TEX)}\n" for head, text in methods(info, summary).items())
     (folder / "methods.tex").write_text("\n".join(paragraphs), encoding="utf-8")
-    maps = heat_maps(summary)
-    (folder / "effects.tex").write_text("\n".join(_effect_tables(maps)), encoding="utf-8")
+    maps, labels = heat_maps(summary), [measure.label for measure in summary.scaled_measures]
+    (folder / "effects.tex").write_text("\n".join(_effect_tables(maps, labels)), encoding="utf-8")
     (folder / "ranking.tex").write_text("\n".join(_ranking_tables(summary)), encoding="utf-8")
 
     too_long = [name for name, rows in maps.items() if len(rows) > _MOST_ROWS]
     notes = [f"The heat map of {name} has only its first {_MOST_ROWS} rows." for name in too_long]
     if maps:
-        draw_heat_maps({name: dict([*rows.items()][:_MOST_ROWS]) for name, rows in maps.items()}, folder / "heat-map")
+        draw_heat_maps(
+            {name: dict([*rows.items()][:_MOST_ROWS]) for name, rows in maps.items()}, labels, folder / "heat-map"
+        )
     retries = plots.of_retries(summary)
     drawn = [*filter(None, [retries]), *map(plots.of_search, summary.searches), *plots.severity_curves(summary)]
     for number, plot in enumerate(drawn[:_MOST_PLOTS], 1):
@@ -76,13 +77,13 @@ def _tabular(caption: str, columns: str, headings: Sequence[str], rows: Sequence
     return "\n".join([*head, r"\midrule", r"\endhead", *body[1:], r"\bottomrule", r"\end{longtable}", ""])
 
 
-def _effect_tables(maps: dict[str, dict[str, list[Cell]]]) -> Iterator[str]:
+def _effect_tables(maps: dict[str, dict[str, list[Cell]]], labels: Sequence[str]) -> Iterator[str]:
     for workload, own in maps.items():
         rows = [
-            [*(text.translate(_TEX) for text in (title, MEASURES[key].label)), _stressed(cell)]
+            [*(text.translate(_TEX) for text in (title, label)), _stressed(cell)]
             + [text.translate(_TEX) for text in (cell.interval, cell.repeats)]
             for title, cells in own.items()
-            for key, cell in zip(SCALES, cells, strict=True)
+            for label, cell in zip(labels, cells, strict=True)
         ]
         caption = f"Effects on {workload}, against the paired baselines. Those in bold hold after correction."
         yield _tabular(caption, "llrrl", ["Scenario", "Measure", "Effect", r"95\% interval", "Repeats"], rows)
@@ -148,15 +149,15 @@ def _draw_panel(axes: Axes, panel: Panel) -> None:
             drawn.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
 
 
-def draw_heat_maps(maps: Mapping[str, Mapping[str, Sequence[Cell]]], stem: Path) -> None:
+def draw_heat_maps(maps: Mapping[str, Mapping[str, Sequence[Cell]]], labels: Sequence[str], stem: Path) -> None:
     """Draws the workloads' heat maps side by side."""
     most = max(map(len, maps.values()))
-    with _drawing(stem, 6.2 * len(maps), 0.8 + 0.19 * most) as figure:
+    with _drawing(stem, 1.24 * len(labels) * len(maps), 0.8 + 0.19 * most) as figure:
         figure.supxlabel("Change from the paired baseline. Red: shown to be worse. Grey: no effect is shown.", size=8)
         for number, (workload, rows) in enumerate(maps.items(), 1):
-            axes = figure.add_subplot(1, len(maps), number, xlim=(-0.5, len(SCALES) - 0.5), ylim=(most - 0.5, -0.5))
+            axes = figure.add_subplot(1, len(maps), number, xlim=(-0.5, len(labels) - 0.5), ylim=(most - 0.5, -0.5))
             axes.set_title(workload, weight="bold")
-            axes.set_xticks(range(len(SCALES)), [MEASURES[key].label for key in SCALES])
+            axes.set_xticks(range(len(labels)), labels)
             axes.set_yticks(range(len(rows)), list(rows))
             axes.tick_params(length=0, labeltop=True, labelbottom=False)
             axes.spines[:].set_visible(False)

@@ -10,14 +10,16 @@ from statistics import median
 from ibtestbed.analysis.summary import FaultSummary, Summary, TrialSummary, grouped
 from ibtestbed.analysis.trials import Digest
 from ibtestbed.fabric.naming import BUSIEST
+from ibtestbed.fabric.topology import Topology
 from ibtestbed.faults.kinds import kind_of
-from ibtestbed.jobs import describe_job, workload_named
+from ibtestbed.jobs import describe_job, workload_of
 from ibtestbed.measures import HEADLINES, Measure
 from ibtestbed.plan import BASELINE, Trial
 from ibtestbed.protections import moves_traffic
-from ibtestbed.units import show_rate, show_seconds, show_share
+from ibtestbed.units import show_figure, show_rate, show_seconds, show_share
 
 _MOST_GAPS = 6
+_LEAST_BUSY = 0.5  # A wire that is idle for more of the time than this does not set a job's pace.
 _UNEXPOSED = "hit no cable that carried the job's traffic"
 _CAUSES = {
     "killed": "rank {} was killed",
@@ -116,15 +118,15 @@ def _cell(summary: Summary, trials: list[TrialSummary], measure: Measure) -> Cel
     return Cell(show(median(known)), against, spread)
 
 
-def findings(summary: Summary, digests: Mapping[str, Digest]) -> list[Narrative]:
+def findings(summary: Summary, digests: Mapping[str, Digest], topology: Topology) -> list[Narrative]:
     found = []
     for title, trials in summary.by_title.items():
         valid = [trial for trial in trials if trial.valid]
         job = digests[trials[0].id].trial.job
-        workload = workload_named(job.workload)
+        workload = workload_of(job)
         sentences = [*_outcomes(valid, workload.unit), *_requests(valid), *_protection(valid)]
         if trials[0].scenario == BASELINE:
-            sentences += _baseline(valid, workload.unit)
+            sentences += [*_baseline(valid, workload.unit), *_wire(valid, topology)]
         elif valid:
             if chosen := {cable for trial in valid for f in trial.faults if f.target == BUSIEST for cable in f.cables}:
                 sentences.insert(0, f"The busiest cable was {' or '.join(sorted(chosen))}.")
@@ -230,7 +232,7 @@ def _outcomes(trials: list[TrialSummary], unit: str) -> Iterator[str]:
     if trials and not values(trials, "stall_s"):
         times_s = values(timed(trials), "duration_s")
         ran = f", and ran for {show_seconds(median(times_s))}" if times_s else ""
-        yield f"It reported no steps{ran}."
+        yield f"It reported no {unit}s{ran}."
     if count := sum(trial.disturbed for trial in trials):
         yield f"It was disturbed by other programs{_some(count, len(trials))}, and those timings are left out."
 
@@ -239,7 +241,16 @@ def _requests(trials: list[TrialSummary]) -> Iterator[str]:
     if served := [trial.requests for trial in timed(trials) if trial.requests]:
         fates = ("due", "late", "lost", "wrong")
         due, late, lost, wrong = (sum(getattr(each, fate) for each in served) for fate in fates)
-        yield f"Of {due:,} requests, {late:,} were answered late, {wrong:,} wrongly, and {lost:,} not at all."
+        wrongly = f" {wrong:,} wrongly," if values(trials, "timely_accuracy") else ""
+        yield f"Of {due:,} requests, {late:,} were answered late,{wrongly} and {lost:,} not at all."
+        taken: Counter[str] = Counter()
+        for each in served:
+            taken.update({tier.name: tier.taken for tier in each.tiers})
+        if taken.total():
+            shares = ", ".join(f"{count / taken.total():.0%} from {name}" for name, count in taken.items())
+            yield f"Of the answers that were taken, {shares}."
+        if shares_right := values(timed(trials), "timely_accuracy"):
+            yield f"{show_share(median(shares_right))} of the requests were answered rightly and in time."
 
 
 def _protection(trials: list[TrialSummary]) -> Iterator[str]:
@@ -263,8 +274,27 @@ def _times(count: float) -> str:
 def _baseline(trials: list[TrialSummary], unit: str) -> Iterator[str]:
     if (accuracies := values(trials, "accuracy")) and not trials[0].collectives:
         yield f"Its held-out accuracy was {show_share(median(accuracies))}."
+    tiers = (tier for trial in trials if trial.requests for tier in trial.requests.tiers if tier.accuracy is not None)
+    if scores := grouped(tiers, attrgetter("name")):
+        each = (f"{name} {show_share(median(tier.accuracy or 0.0 for tier in own))}" for name, own in scores.items())
+        yield f"Each tier's own accuracy was: {', '.join(each)}."
     if times := values(timed(trials), "latency_s.p50"):
         yield f"A {unit} took {show_seconds(median(times))}."
+
+
+def _wire(trials: list[TrialSummary], topology: Topology) -> Iterator[str]:
+    uses = [trial.wire for trial in timed(trials) if trial.wire]
+    if ratios := [use.ratio for use in uses if use.ratio is not None]:
+        rest = "" if uses[0].is_computation_measured else ", which is taken to be all the rest of its time"
+        yield f"It spent {show_figure(median(ratios))} times as long on communication as on computation{rest}."
+    if uses and (busy := median(use.busy for use in uses)) >= _LEAST_BUSY:
+        yield f"The wire set its pace: it was busy for {busy:.0%} of the time."
+    elif uses:
+        advice = " For the wire to set it, raise `hardware.slowdown`." if topology.slowdown > 1 else ""
+        yield (
+            f"The machine, not the wire, set its pace: the wire was busy for only {busy:.0%} of the time, so a fault "
+            f"that only slows a link may show little.{advice}"
+        )
 
 
 def _rerouting(digests: list[Digest]) -> Iterator[str]:

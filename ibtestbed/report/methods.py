@@ -8,7 +8,6 @@ from statistics import median
 from ibtestbed.analysis.effects import CONFIDENCE, FALSE_DISCOVERIES, LEAST_REPEATS
 from ibtestbed.analysis.summary import Summary
 from ibtestbed.jobs import describe_job, workload_named
-from ibtestbed.measures import MEASURES, SCALES
 from ibtestbed.plan import Job, Plan
 from ibtestbed.records import RunInfo
 
@@ -32,8 +31,9 @@ def methods(info: RunInfo, summary: Summary) -> dict[str, str]:
     tests = sum(effect.p is not None for effect in summary.effects)
     corrected = f"The {tests} two-sided tests are" if tests > 1 else "Two-sided tests, where the repeats allow any, are"
     least = ", ".join(
-        f"{MEASURES[key].label.lower()} {scale.show(scale.effect(scale.negligible) or 0)}"
-        for key, scale in SCALES.items()
+        f"{measure.label.lower()} {scale.show(scale.effect(scale.negligible) or 0)}"
+        for measure in summary.scaled_measures
+        if (scale := measure.scale)
     )
     left_out = f" ({_listed(map(str, invalid))})" if invalid else ""
     return {
@@ -48,7 +48,7 @@ def methods(info: RunInfo, summary: Summary) -> dict[str, str]:
         f"the outcome. {' '.join(_design(plan, summary))}",
         "Load": _load(summary),
         "Statistics": "The trial is the unit. An effect is the mean over repeats of the change from the paired "
-        f"baseline: {_scales()}. Intervals are Student's t at {CONFIDENCE:.0%}, each taken alone, and need "
+        f"baseline: {_scales(summary)}. Intervals are Student's t at {CONFIDENCE:.0%}, each taken alone, and need "
         f"{LEAST_REPEATS} repeats. {corrected} corrected together by Benjamini and "
         f"Hochberg's method, to a false discovery rate of {FALSE_DISCOVERIES:.0%}. An effect is claimed "
         f"only if it passes, and is no smaller, either way, than these: {least}. "
@@ -65,12 +65,12 @@ def in_words(names: Sequence[str], conjunction: str) -> str:
     return f"{', '.join(others)} {conjunction} {last}" if others else last
 
 
-def _scales() -> str:
+def _scales(summary: Summary) -> str:
     """Which measures are on which scale. A nested one, such as a percentile, is called by the name of its whole."""
     phrases = []
     wording = {"difference": "a difference", "ratio": "a ratio", "log_ratio": "a ratio on a log scale"}
     for kind, phrase in wording.items():
-        own = (MEASURES[key] for key, scale in SCALES.items() if scale.kind == kind)
+        own = (each for each in summary.scaled_measures if each.scale and each.scale.kind == kind)
         names = [each.label.lower().removesuffix(each.key.partition(".")[2]).strip() for each in own]
         phrases.append(f"{phrase} for {in_words(names, 'and')}")
     return f"{', '.join(phrases[:-1])}, and {phrases[-1]}"
@@ -83,8 +83,8 @@ def _design(plan: Plan, summary: Summary) -> Iterator[str]:
         yield f"The built-in workloads had the {named}."
     if len(built_in) < len(plan.trials):
         yield (
-            "The testbed cannot tell whether the user's program reads IBTESTBED_SEED or IBTESTBED_TIMEOUT_S, so its "
-            "seed and its timeout are not known."
+            "The user's program was offered each trial's seed and timeout, and the testbed cannot tell whether it "
+            "used them."
         )
     if plan.shuffle_seed is None:
         yield "Each repeat ran its scenarios in the campaign's order, which was not shuffled."

@@ -13,7 +13,7 @@ from ibtestbed.analysis.run import map_batches, summarise
 from ibtestbed.analysis.summary import FaultSummary, Summary, TrialSummary
 from ibtestbed.analysis.trials import Digest
 from ibtestbed.faults.kinds import kind_of
-from ibtestbed.measures import HEADLINES, MEASURES, RANKED, SCALES
+from ibtestbed.measures import HEADLINES, RANKED
 from ibtestbed.records import RunInfo
 from ibtestbed.report import advice, gate, methods, plots
 from ibtestbed.report.charts import figure
@@ -72,15 +72,15 @@ def _render(info: RunInfo, summary: Summary, drawn: Sequence[tuple[Digest, str]]
         run_warnings=list(run_warnings(summary)),
         tally=gate.tally(summary),
         too_few=advice.on_repeats(summary),
-        measures=[MEASURES[key] for key in SCALES],
-        ranked_by=methods.in_words([measure.label.lower() for measure in RANKED], "or"),
+        measures=summary.scaled_measures,
+        ranked_by=methods.in_words([measure.label.lower() for measure in summary.applicable(RANKED)], "or"),
         heat_maps=plots.heat_maps(summary),
         rankings=plots.rankings(summary),
         doses=[(plot.title, figure(plot)) for plot in plots.severity_curves(summary)],
         searches=[(s.title, advice.describe_search(s), figure(plots.of_search(s))) for s in summary.searches],
         retries=figure(retries) if retries else None,
-        findings=findings(summary, {digest.trial.id: digest for digest, _ in drawn}),
-        headlines=HEADLINES,
+        findings=findings(summary, {digest.trial.id: digest for digest, _ in drawn}, info.plan.topology),
+        headlines=summary.applicable(HEADLINES),
         rows=table_rows(summary),
         detection=matrix(summary),
         detectors=DETECTORS,

@@ -194,7 +194,8 @@ def heat_maps(summary: Summary) -> dict[str, dict[str, list[Cell]]]:
     greatest = {key: max((e.estimate or 0.0 for e in summary.effects if e.measure == key), default=0) for key in SCALES}
     maps: dict[str, dict[str, list[Cell]]] = {}
     for title, own in summary.effects_of.items():
-        row = [cell(own[key], greatest[key]) if key in own else Cell() for key in SCALES]
+        keys = (measure.key for measure in summary.scaled_measures)
+        row = [cell(own[key], greatest[key]) if key in own else Cell() for key in keys]
         maps.setdefault(next(iter(own.values())).workload, {})[title] = row
     return maps
 

@@ -37,7 +37,7 @@ from ibtestbed.records import (
 )
 from ibtestbed.telemetry.influx_server import Server
 
-_NOT_FIELDS = {"t", "event", "rank", "collectives", "answer", "checksum"}
+_NOT_FIELDS = {"t", "event", "rank", "collectives", "answer", "checksum", "source", "tier"}
 _LARGEST_INTEGER = 2**63 - 1  # InfluxDB 1.x has no unsigned type.
 
 _BLOCK_BYTES = 4096  # No file takes less of a disk.

@@ -20,6 +20,7 @@ from ibtestbed.fabric.counters import data_gain
 from ibtestbed.fabric.routes import trace
 from ibtestbed.fabric.topology import Cable, Port
 from ibtestbed.nodes.hosts import Lab
+from ibtestbed.plan import Job
 from ibtestbed.records import LoadMeasured, PortSample, Routing, Swept
 from ibtestbed.slot import Slot
 from ibtestbed.telemetry import Method
@@ -37,9 +38,10 @@ class Recorder:
     """Records the fabric's ports, subnet managers and routing."""
 
     def __init__(
-        self, reader: Reader, record: Callable[[PortSample | Routing | Swept], None], time_scale: float
+        self, reader: Reader, job: Job, record: Callable[[PortSample | Routing | Swept], None], time_scale: float
     ) -> None:
         self._topology = topology = reader.topology
+        self._job = job
         self._record = record
         self._poller = Poller(topology, [reader.host], reader=reader)
         period_s = _MAD_PERIOD_S if self._poller.method == Method.MAD else _PERFQUERY_PERIOD_S
@@ -67,16 +69,16 @@ class Recorder:
             with in_background(sweep, self._period_s, partial(fail, "reading the fabric"), at_end=partial(sweep, 1)):
                 yield
 
-    def busiest(self, cables: Sequence[Cable], hosts: Sequence[str]) -> Cable:
+    def busiest(self, cables: Sequence[Cable]) -> Cable:
         """The cable that carried the most over the last second or so.
 
-        Cables on the hosts' routes are preferred, since all traffic on the others is someone else's.
+        Cables on the job's routes are preferred, since all traffic on the others is someone else's.
         Near ties go to the first, so that repeats choose alike.
         """
         with self._guard:
             topology, lids, tables = self._topology, self._lids, self._tables
-        pairs = itertools.permutations(hosts, 2)
-        paths = (trace(topology, tables, topology.job_port(source), lids.get(to, 0)) for source, to in pairs)
+        pairs = self._job.port_pairs(topology)
+        paths = (trace(topology, tables, source, lids.get(topology.end_name(to), 0)) for source, to in pairs)
         routed = {topology.cable_at[port] for path in paths for port in path or ()}
         cables = [cable for cable in cables if cable in routed] or cables
         with self._guard:
@@ -94,9 +96,11 @@ class Recorder:
         self._record(Swept(t=sweep.t, sweep=number, masters={str(port): guid for port, guid in sweep.masters.items()}))
 
     def _read_routing(self) -> None:
-        own = {self._topology.job_port(host): host for host in self._topology.operators}
-        others = (port for host in self._topology.compute for port in self._topology.rails(host)[:4])
-        found = {own.get(port, str(port)): self._poller.collector.lid(port) for port in (*own, *others)}
+        topology = self._topology
+        ports = [topology.job_port(host) for host in topology.operators]
+        ports += [port for host in topology.compute for port in topology.rails(host)[:4]]
+        ports += [port for host in self._job.nodes for port in self._job.ports(topology, host)]
+        found = {topology.end_name(port): self._poller.collector.lid(port) for port in dict.fromkeys(ports)}
         # What cannot be reached just now is taken to be as it was last seen.
         lids = self._lids | {host: lid for host, lid in found.items() if lid}
         tables = self._tables | self._poller.collector.tables(set(lids.values()))

@@ -10,6 +10,7 @@ import pytest
 from tests.bench import IN_FLIGHT, Bench, assert_resumed_from_checkpoints, fault_at_step
 
 STEPS = 130
+LOAD = {"rate": 20, "duration": "3s", "deadline": "2s"}
 
 
 @pytest.fixture(scope="module")
@@ -21,9 +22,14 @@ def run(tmp_path_factory):
             "infer": {"name": "infer", "duration": "3s"},
             "collective": {"name": "collective", "steps": 40},
             "command": bench.exchange("node1", "node3"),
+            "server": {"name": "server", "command": "python -m http.server --bind {address} {port}", **LOAD},
         }
         scenarios = {name: {"workload": workload, "faults": brief_cut} for name, workload in workloads.items()}
         scenarios["verbs"] = scenarios["train"] | {"transport": {"path": "verbs", "ib_timeout": 17}}
+        scenarios["tiers"] = {
+            "workload": {"name": "infer", "mode": "tiers", **LOAD},
+            "faults": [fault_at_step(20, "blackhole", "node3", duration="1h")],
+        }
         # The cable stays dead, so the job can end only if it is moved. BFD has its shipped settings.
         lasting = fault_at_step(5, "blackhole", duration="1h")
         scenarios["failover"] = scenarios["train"] | {"protection": "failover", "faults": [lasting]}
@@ -63,6 +69,29 @@ def test_a_service_answers_every_request_that_fell_due_in_the_cut(run):
     trial = run.trials()["infer"]
     assert (trial["requests"]["due"], trial["requests"]["lost"]) == (60, 0)
     assert len({each["request"] for each in run.events_of(trial, "request")}) == 60
+
+
+def test_a_users_server_is_started_and_asked_across_the_fabric(run):
+    trial = run.trials()["server"]
+    assert (trial["valid"], trial["outcome"], trial["transport"]["backend"]) == (True, "completed", "http")
+    assert sorted(each["request"] for each in run.events_of(trial, "request")) == list(range(1, 61))
+    log = next(run.out.glob(f"trials/{trial['id']}/logs/rank1.log")).read_text()
+    assert {line.split()[0] for line in log.splitlines() if '"GET / HTTP/1.1" 200' in line} == {"10.1.0.1"}
+    assert not run.processes("http.server")
+
+
+def test_a_device_that_loses_the_cloud_answers_by_itself_and_less_rightly(run):
+    trial = run.trials()["tiers"]
+    taken = [each["tier"] for each in sorted(run.events_of(trial, "request"), key=lambda each: each["request"])]
+    assert (trial["valid"], trial["outcome"], len(taken), taken[0], taken[-1]) == (
+        True,
+        "completed",
+        60,
+        "cloud",
+        "device",
+    )
+    device, cloud = trial["requests"]["tiers"]
+    assert device["accuracy"] < trial["timely_accuracy"] < cloud["accuracy"]
 
 
 def test_every_collective_is_right(run):

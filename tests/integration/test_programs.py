@@ -102,7 +102,7 @@ def test_a_users_table_as_spreadsheets_save_it(run, tmp_path):
         (f"{table()}1,2,cow".encode(), "mlp", "'cow' has 1"),
         (table().encode("utf-16"), "mlp", "not in UTF-8"),
         (table().encode(), "cnn", "square image"),
-        (table().encode(), "gpt", "not a folder with .txt files"),
+        (b"text,label\nhello,a\n", "gpt", "too little text"),
     ],
     ids=range(7),
 )

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 import pytest
 
 from ibtestbed.fabric.counters import BITS
-from ibtestbed.labs.emulation.layout import RATE_SCALE
+from ibtestbed.fabric.hardware import DEFAULT_SLOWDOWN
 from ibtestbed.telemetry import influx_server
 from tests import fabrics
 from tests.bench import Bench, TwinBench, eventually, fault, query, with_login
@@ -119,7 +119,7 @@ def test_the_twin_counts_waiting_in_the_tick_that_its_run_records(twin):
     ]
     [tick_s] = {each["tick_s"] for each in samples}
     assert tick_s * 1e9 == pytest.approx(0.32)
-    assert 1.5 < max(each["counters"]["port_xmit_wait"] for each in samples) * tick_s * RATE_SCALE < 10
+    assert 1.5 < max(each["counters"]["port_xmit_wait"] for each in samples) * tick_s * DEFAULT_SLOWDOWN < 10
 
 
 def test_the_monitor_follows_a_dead_host_a_reset_and_a_new_lid_and_resets_only_when_asked(twin):

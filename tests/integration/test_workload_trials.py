@@ -193,10 +193,10 @@ def test_programs_that_report_that_say_nothing_that_hang_and_that_use_ethernet(b
     assert bench.processes() == []
 
 
-def test_bad_data_stops_the_run_at_once(bench):
+def test_bad_data_is_refused_before_the_run_begins(bench):
     (bench.folder / "mine").mkdir()
     assert "absent, which is not there" in bench.finish(bench.start_run({}, workload={"data": "absent"}), code=2)
     bench.write("mine/rows.csv", "1,2,a\n1,x,b\n")
     output = bench.finish(bench.start_run({}, workload={"data": "mine", "nodes": TWO}, repeats=2), code=2)
     assert "mine/rows.csv, line 2: 'x' is not a number" in output
-    assert len(list(bench.out.glob("trials/*"))) == 1
+    assert not bench.out.exists()

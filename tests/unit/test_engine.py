@@ -157,7 +157,7 @@ def test_each_attempt_gives_its_fault_a_new_name_and_ignores_the_last_attempts_r
 def test_the_busiest_cable_is_chosen_as_late_as_it_can_be():
     memory, asked = MemoryTrial(fault(target="busiest", at="5s")), []
 
-    def busiest(cables, hosts):
+    def busiest(cables):
         asked.append(memory.agents.clock.now())
         return cables[-1]
 

@@ -97,7 +97,7 @@ def test_under_verbs_nccl_fails_over_if_its_release_can():
     for release, recovery in [((2, 29, 7), None), ((2, 30, 3), "1")]:
         lab = replace(describe(TOPOLOGIES[DEFAULT], None, {}), scope=with_nccl(release)(TOPOLOGIES[DEFAULT]))
         trial = loaded("protection: failover", find_scope=with_nccl(release)).plan.trials[1]
-        env = launch_order(Rank(lab, trial, 0, "token")).env
+        env = launch_order(Rank(lab, trial, 0, "token", trial.job.nodes)).env
         assert (env["NCCL_IB_HCA"], env["NCCL_NET_FORCE_MERGE"]) == ("=ibsim0:1,ibsim0:2", "ibsim0:1,ibsim0:2")
         assert (env["NCCL_IB_RESILIENCY_PORT_FAILOVER"], env.get("NCCL_IB_RESILIENCY_PORT_RECOVERY")) == ("1", recovery)
 

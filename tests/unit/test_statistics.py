@@ -20,7 +20,9 @@ SUMMARY = madeup.summary(
 )
 BASELINE, FAULTED = SUMMARY.trials
 NONE = {"accuracy": 0, "latency_s.p99": 1, "throughput_per_s": 1, "availability": 0, "recovery_s": 0}
+NONE["timely_accuracy"] = 0
 HARM = {"accuracy": -0.05, "latency_s.p99": 8, "throughput_per_s": 0.7, "availability": -0.2, "recovery_s": 6}
+HARM["timely_accuracy"] = -0.1
 
 
 def simulate(draws, repeats, truths, speed=1.0):
@@ -37,6 +39,7 @@ def simulate(draws, repeats, truths, speed=1.0):
                 scenario=name,
                 baseline_id=f"baseline-{repeat}",
                 accuracy=luck + truth["accuracy"] + draws.normal(0, 0.004),
+                timely_accuracy=luck + truth["timely_accuracy"] + draws.normal(0, 0.008),
                 latency_s=Latency(None, 0.1 / pace * truth["latency_s.p99"] * draws.lognormal(0, 0.2), None),
                 duration_s=duration_s,
                 throughput_per_s=10_000 / duration_s,

@@ -52,7 +52,22 @@ def trial(workload, more="", scope=provider.scope):
         ("{name: infer, rate: 5Mb/s}", "unknown unit"),
         ("{name: infer, deadline: 0s}", "more than 0"),
         ("{name: infer, failover: perhaps}", "true or false"),
-        ("{name: collective, sizes: [8]}", "the least on 4 nodes is 16B"),
+        ("{name: collective, sizes: [8], ranks_per_node: 2}", "the least on 8 ranks is 32B"),
+        ("{model: resnet-50, parallelism: tensor}", "use ddp or fsdp or pipeline"),
+        ("{model: a/b, parallelism: pipeline}", "use ddp or fsdp"),
+        ("{model: resnet18, depth: 3}", "set by a ResNet's name"),
+        ("{name: infer, mode: tiers, nodes: [node1, node2, node3, node4]}", "3 tiers and 4 nodes"),
+        ("{name: infer, mode: tiers, ranks_per_node: 2}", "one rank on a node"),
+        ("{name: infer, mode: tiers, model: gpt}", "list your own 'tiers'"),
+        ("{name: infer, tiers: [{name: a}, {name: b}]}", "only for the mode tiers"),
+        ("{name: infer, mode: tiers, tiers: [{name: a}, {name: a}]}", "the same name"),
+        ("{name: server}", "missing key 'command'"),
+        ("{name: server, command: a, body: '{a: 1}'}", "not JSON"),
+        ("{name: server, command: a, path: health}", "not a URL's path"),
+        ("{name: server, command: a, ranks_per_node: 2}", "each need a port"),
+        ("{name: command, command: torchrun --nproc-per-node 4 a.py, ranks_per_node: 2}", "told to start 4"),
+        ("{name: command, command: accelerate launch --num_processes 4 a.py}", "takes no options here"),
+        ("{name: command, command: a, deadline: 1s, metrics: {step: a}}", "has no 'metrics'"),
         ("{name: collective, sizes: [4Kb]}", "unknown unit"),
         ("{name: collective, operations: allreduce}", "did you mean 'all_reduce'"),
         ("{name: command}", "missing key 'command'"),
@@ -74,9 +89,9 @@ def test_a_mistake_is_named_with_its_line(workload, message):
     [
         ("{}", "transport: {ib_timeout: 14}", "belongs to the path 'verbs'"),
         (
-            "{name: command, command: a}",
+            "{name: server, command: a}",
             "scenarios: [{name: s, faults: [{kind: silent_corruption, target: a, rate: 1%, at: 1s, duration: 1s}]}]",
-            "cannot reach your own program",
+            "cannot reach a server",
         ),
     ],
 )
@@ -99,7 +114,15 @@ def test_a_scenario_keeps_the_campaigns_workload_or_names_another_and_the_resolv
     assert load(first.resolved_text.encode(), "r.yml", provider.scope, home="/elsewhere").plan == first.plan
 
 
-@pytest.mark.parametrize("workload", ["{name: {sweep: [train, collective]}, steps: 9}", "{name: infer, rate: 2.5}"])
+@pytest.mark.parametrize(
+    "workload",
+    [
+        "{name: {sweep: [train, collective]}, steps: 9}",
+        "{name: infer, rate: 2.5}",
+        "{name: infer, mode: tiers, tiers: [{name: a, width: 4}, {name: b, model: resnet, round_trip: 20ms}]}",
+        "{name: server, command: 'serve --port {port}', body: '[1]', ranks_per_node: 2, python: env}",
+    ],
+)
 def test_resolved_text(workload):
     first = loaded(workload)
     assert load(first.resolved_text.encode(), "r.yml", provider.scope).plan == first.plan
@@ -108,11 +131,13 @@ def test_resolved_text(workload):
 def test_with_gpus_nccl_is_given_the_adapter_and_the_timers_and_the_ranks_meet_on_the_management_network():
     lab = provider.describe(TOPOLOGY, None, {})
     lab = replace(lab, hosts={name: replace(host, management_interface="eno1") for name, host in lab.hosts.items()})
-    env = launch_order(Rank(lab, trial("{}", "transport: {ib_timeout: 14, retry_count: 0}", with_gpus), 1, "token")).env
+    env = launch_order(
+        Rank(lab, trial("{}", "transport: {ib_timeout: 14, retry_count: 0}", with_gpus), 1, "token", TOPOLOGY.compute)
+    ).env
     wanted = {"NCCL_IB_HCA": "=ibsim0:1", "NCCL_IB_TIMEOUT": "14", "NCCL_IB_RETRY_CNT": "0"}
     assert (wanted | {"NCCL_SOCKET_IFNAME": "=eno1", "MASTER_ADDR": "10.0.0.1"}).items() <= env.items()
     assert not {"CUDA_VISIBLE_DEVICES", "NCCL_NET"} & env.keys()
-    env = launch_order(Rank(lab, trial("{}", "transport: {path: ip}", with_gpus), 1, "token")).env
+    env = launch_order(Rank(lab, trial("{}", "transport: {path: ip}", with_gpus), 1, "token", TOPOLOGY.compute)).env
     assert (env["NCCL_NET"], env["NCCL_SOCKET_IFNAME"]) == ("Socket", "=ib0")
 
 
@@ -253,6 +278,7 @@ def test_requests_count_from_when_they_were_due_and_the_unanswered_rank_last():
     dead, _ = summary(planned, ended([0.01] * 20), [1, 0], baseline)
     assert (dead.outcome, dead.availability, dead.requests.lost, dead.accuracy) == ("failed", 0.2, 80, None)
     assert dead.throughput_per_s == pytest.approx(19 / 9.9)
+    assert (whole.timely_accuracy, own.timely_accuracy, dead.timely_accuracy) == (0.99, 0.89, 0.19)
 
 
 def test_bus_bandwidth_is_that_of_nccl_tests():

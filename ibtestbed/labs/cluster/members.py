@@ -16,6 +16,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 from ibtestbed import paths
 from ibtestbed.errors import InputError, unknown
+from ibtestbed.fabric.hardware import DEFAULT_SLOWDOWN
 from ibtestbed.fabric.scope import SPEEDS
 from ibtestbed.nodes.shell import Shell
 from ibtestbed.units import Seconds
@@ -35,7 +36,7 @@ class Platform:
     mechanisms: Sequence[str]  # The fault mechanisms that it has.
     is_shared: bool = True  # Others may be using the fabric, so faults need the inventory's permission.
     speeds: Sequence[str] = SPEEDS  # The speeds that a link can be set to.
-    link_bps: float | None = None  # The rate at which every link carries data, if not the rate that its port reports.
+    slowdown: int = 1  # Its links carry so many times less than the rates that their ports report.
     verbs: tuple[str, int, int] | None = None  # The device, port and GID index for verbs, if not the port's own.
     can_restart_manager: bool = True  # A subnet manager that was killed can be started again.
     has_unlisted_spare_port: bool = False  # Each host can fail over to a port that the fabric does not list.
@@ -50,7 +51,7 @@ _GUESTS = Platform(
     (*_MECHANISMS.split(), "tap"),
     is_shared=False,
     speeds=SPEEDS[3:6],
-    link_bps=50e6,  # The twin's links have this rate too.
+    slowdown=DEFAULT_SLOWDOWN,
     verbs=("rxe0", 1, 1),  # A guest's simulated adapter carries no data, so Soft-RoCE does.
     can_restart_manager=False,
     has_unlisted_spare_port=True,

@@ -33,7 +33,7 @@ class ClusterProvider(LiveProvider):
     takes_inventory: ClassVar = True
 
     def describe(self, needs: LabNeeds) -> Description:
-        lab = self.find()
+        lab = self.cluster.lab(python=needs.python)
         return Description(lab, lab.topology)
 
     def find(self) -> Lab:
@@ -112,9 +112,12 @@ class Cluster:
             hosts[survey.name] |= {"ansible_become": True} if survey.shell is survey.member.root else {}
         return self.inventory.acting_on(hosts)
 
-    def lab(self, excuse: Callable[[str], None] | None = None) -> Lab:
-        """Given ``excuse``, it is told of each host that cannot be used, and the lab is made of the others."""
-        surveys, failures = survey_all(self.on_fabric)
+    def lab(self, excuse: Callable[[str], None] | None = None, python: str | None = None) -> Lab:
+        """Given ``excuse``, it is told of each host that cannot be used, and the lab is made of the others.
+
+        ``python`` is the campaign's own, which is tried first, since its PyTorch decides whether a job has GPUs.
+        """
+        surveys, failures = survey_all(self.on_fabric, python)
         failures |= {survey.name: why for survey in surveys if (why := survey.portless or _pythonless(survey))}
         surveys = [survey for survey in surveys if survey.name not in failures]
         if not (excuse and surveys):
@@ -124,11 +127,12 @@ class Cluster:
                 excuse(f"{name} is left out: {why}.")
         fabric = discover(surveys)
         platform = surveys[0].member.settings.platform
+        topology = replace(fabric.topology, slowdown=platform.slowdown)
         return Lab(
             name=platform.name,
-            topology=fabric.topology,
+            topology=topology,
             hosts={survey.name: _host(survey) for survey in surveys},
-            scope=find_scope(fabric.topology, surveys, fabric.masters, self.job is not None, self.also_denied),
+            scope=find_scope(topology, surveys, fabric.masters, self.job is not None, self.also_denied),
             inventory=self.inventory_of(surveys),
             caveats=platform.caveats or tuple(_caveats(surveys)),
             versions=_versions(surveys),
@@ -157,6 +161,7 @@ def _host(survey: Survey) -> Host:
         python=survey.sections["python"],
         job_python=survey.sections["job_python"].partition("\n")[0],
         job_user=None if survey.shell is survey.member.login else survey.sections["user"],
+        job_shell=survey.member.login,
         folder=survey.folder,
         fork_server=f"{survey.folder}/fork-server",
         sudo=survey.sudo,
@@ -175,8 +180,6 @@ def _why_unready(survey: Survey) -> str:
     if not (survey.job_interface and survey.job_interface.addresses):
         name = survey.member.settings.interface or "IPoIB"
         return f"{name} has no address; set ibtestbed_ipoib_interfaces, and provision"
-    if not survey.sections["job_python"]:
-        return "no Python with torch and NumPy was found; provision, or set ibtestbed_python_folder to a venv"
     return ""
 
 

@@ -128,9 +128,22 @@ def check_host(survey: Survey, fastest_gbps: float) -> list[HostCheck]:
         detail = f"torch {torch} in {python}" if python else "none has torch and NumPy"
         advice = f"Run {repair('python')}, or set ibtestbed_python_folder to a venv that has them."
         checks.append(judge(survey, "python", python, detail, advice))
+        if "CUDA" in torch and survey.sections["gpus"].startswith("GPU "):
+            checks.append(_gpus(survey, host, python))
     if "monitoring" in member.groups:
         checks += _servers(survey, host)
     return checks
+
+
+def _gpus(survey: Survey, host: Any, python: str) -> HostCheck:
+    """A CUDA build that is newer than the driver finds no GPU, and says so only in a warning."""
+    answer = host.run(
+        "%s -c %s", python, "import torch; print(torch.cuda.is_available() and torch.cuda.device_count())"
+    )
+    count = answer.stdout.strip()
+    works = count.isdigit() and int(count) > 0
+    detail = f"PyTorch can use {count}" if works else f"PyTorch can use none. {' '.join(answer.stderr.split())[:300]}"
+    return judge(survey, "gpus", works, detail.strip(), "Upgrade the driver, or install PyTorch for an older CUDA.")
 
 
 def _stack(survey: Survey, host: Any) -> HostCheck:

@@ -185,18 +185,19 @@ class Survey:
         return list(json.loads(self.sections[section] or "[]"))
 
 
-def survey_all(members: Sequence[Member]) -> tuple[list[Survey], dict[str, str]]:
+def survey_all(members: Sequence[Member], python: str | None = None) -> tuple[list[Survey], dict[str, str]]:
     """The surveys of the hosts that answered, and why each of the others could not be asked."""
-    answers = dict(zip((member.name for member in members), side_by_side(_survey, members), strict=True))
+    found = side_by_side(lambda member: _survey(member, python), members)
+    answers = dict(zip((member.name for member in members), found, strict=True))
     failures = {name: answer for name, answer in answers.items() if isinstance(answer, str)}
     return [answer for answer in answers.values() if isinstance(answer, Survey)], failures
 
 
-def _survey(member: Member) -> Survey | str:
+def _survey(member: Member, python: str | None) -> Survey | str:
     chosen = member.settings.python_folder
     # The controller's own is there too where the home folder is shared.
     pythons = [f"{chosen}/bin/python"] if chosen else ["/opt/ibtestbed/venv/bin/python", sys.executable, "python3"]
-    given = {"mounts": Path(mounts.__file__).read_text(), "folder": member.settings.folder or ""}
+    given = {"mounts": Path(mounts.__file__).read_text(), "folder": member.settings.folder or "", "own": python or ""}
     script = "".join(f"{name}={shlex.quote(value)}\n" for name, value in given.items())
     script += Path(__file__).with_name("survey.sh").read_text()
     # In braces, the shell reads all of it before any of its commands can take from stdin.

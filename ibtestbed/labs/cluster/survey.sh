@@ -1,6 +1,7 @@
 # Prints what a host has, in sections, and changes nothing. It runs as the user who logs in.
 # Arguments: "yes" if the inventory says `become`, the tools that need privilege, then the Pythons to try for jobs.
 # $mounts is the text of the agent's mounts.py, and $folder is the agent's folder if the inventory names one.
+# $own is the interpreter or venv that the campaign names, if it names one.
 export LC_ALL=C
 becomes=$1 tools=$2
 shift 2
@@ -54,7 +55,9 @@ section folder_mount && agents_python "print(network_mount('${folder:-$parent}')
 section listening && cat /proc/net/tcp /proc/net/tcp6 | awk '$4 == "0A" { sub(".*:", "", $2); print $2 }'
 
 section job_python
-for python; do
+case $own in "~/"*) own=$HOME/${own#"~/"} ;; esac
+[ -d "$own" ] && own=$own/bin/python
+for python in ${own:+"$own"} "$@"; do
     "$python" -c 'import importlib.metadata, importlib.util, os, sys
 assert importlib.util.find_spec("numpy")
 torch = {}

@@ -26,6 +26,8 @@ from ibtestbed.labs.emulation.simulator import (
 )
 
 _TOOL_TIMEOUT_S = 1.0
+# A shaper's bucket holds what its link carries in this time, or a late timer would leave a fast link idle.
+_BURST_S, _LEAST_BURST_BYTES, _MOST_BURST_BYTES = 0.002, 32 << 10, 4 << 20
 _FULL_BYTES = 2 * layout.MTU  # A longer queue has used up its credits. TCP keeps only a few packets in one.
 _FEEDING = 0.1  # A port feeds a full one if it receives this share of what that one sends.
 
@@ -272,7 +274,7 @@ class Shapers:
         """Take the rates from the subnet. A link that is faster than ibsim can say keeps its lead."""
         leads = {cable: max(1, lane_gbps(self._topology.rate(cable)) / FASTEST_LANE_GBPS) for cable in cables}
         full_bps = {end: subnet.ports[end].rate_gbps * leads[cable] * 1e9 for cable in cables for end in cable}
-        self._links = {end: rate / layout.RATE_SCALE for end, rate in full_bps.items()}
+        self._links = {end: rate / self._topology.slowdown for end, rate in full_bps.items()}
         self._ticks_s = {end: self._ticks.length_s(end, subnet.ports[end].rate) for end in self._links}
         self._apply()
 
@@ -298,7 +300,7 @@ class Shapers:
                 waiting |= {p for p, gain in moved.items() if p.node == full.node and p != full and gain[0] > least}
         for port in map(self._topology.peer, waiting):
             if tick_s := self._ticks_s.get(port):
-                self._counters.add(port, "PortXmitWait", round((now - then) / (tick_s * layout.RATE_SCALE)))
+                self._counters.add(port, "PortXmitWait", round((now - then) / (tick_s * self._topology.slowdown)))
 
     def _apply(self) -> None:
         with self._guard:
@@ -308,7 +310,8 @@ class Shapers:
             for port in changed:
                 name, host = self._interface(port)
                 # InfiniBand does not drop under load, so the queue is deeper than TCP will fill.
-                lines[host].append(f"qdisc replace dev {name} root tbf rate {rates[port]}bit burst 32k limit 16m")
+                burst = min(max(_LEAST_BURST_BYTES, round(rates[port] / 8 * _BURST_S)), _MOST_BURST_BYTES)
+                lines[host].append(f"qdisc replace dev {name} root tbf rate {rates[port]}bit burst {burst} limit 16m")
             for host, own in lines.items():
                 batch("tc", own, host)
             self._rates = rates

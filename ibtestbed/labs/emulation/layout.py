@@ -15,7 +15,6 @@ from ibtestbed.fabric.topology import Port, Topology
 RUN = Path("/run/twin")  # It is on a tmpfs that only the lab's own mount namespace sees.
 COUNTER_LOCK = RUN / "counters.lock"
 PORT_LOCK = RUN / "ports.lock"
-RATE_SCALE = 4000  # Links are so many times slower, so that the wire, and not the machine's load, sets a job's pace.
 MTU = 4092
 # These are the InfiniBand tools that a lab's nodes run against ibsim.
 _TOOLS = """dump_fts ibaddr ibcacheedit ibccconfig ibccquery iblinkinfo ibnetdiscover ibping ibportstate
@@ -29,7 +28,7 @@ PYTHON = RUN / "python"  # Ansible cannot take an interpreter whose path has a s
 AS_A_TOOL = RUN / "as-a-tool"  # It goes before a program that sends management datagrams itself.
 CONTROL_SOCKET = RUN / "control"
 NODE_FOLDERS = Path("/run/ibtestbed")
-VERBS_NETWORK = 254  # The addresses that queue pairs lead to are in this network.
+VERBS_NETWORK = 254  # The addresses that rail 1's queue pairs lead to are in this network, and the others' below it.
 FAILOVER_NETWORK = 255  # The addresses that outlive a port are in this one.
 PKEY = 0x0010  # IPoIB is in this partition.
 _TOPOLOGY_FILE = "topology.pickle"  # It is safe to load, since only its owner can enter the folder.

@@ -14,6 +14,7 @@ from ibtestbed import paths
 from ibtestbed.errors import InputError, LabError, some, unknown
 from ibtestbed.fabric.builtin import DEFAULT, TOPOLOGIES
 from ibtestbed.fabric.files import read_topology
+from ibtestbed.fabric.hardware import DEFAULT_SLOWDOWN
 from ibtestbed.fabric.naming import DEFAULT_HOSTS, host_aliases, narrowed
 from ibtestbed.fabric.scope import SPEEDS, HostFacts, HostPort, Manager, Scope
 from ibtestbed.fabric.topology import Topology, gigabits, in_order
@@ -35,6 +36,7 @@ class TwinProvider(LiveProvider, Standing):
             whole, listing = read_topology(needs.topology, Path(needs.home))
         except ValueError as error:
             raise MistakeError(str(error), "topology") from None
+        whole = needs.hardware.applied_to(whole, needs.topology)
         aliases = host_aliases(whole)
         strangers = needs.job_hosts - {*aliases, *whole.compute}
         if strangers and len(whole.compute) > DEFAULT_HOSTS:  # The planner would offer only the hosts that are used.
@@ -45,7 +47,7 @@ class TwinProvider(LiveProvider, Standing):
         return Description(replace(lab, scope=replace(lab.scope, aliases=used)), whole, listing)
 
     def open(self, description: Description) -> AbstractContextManager[Lab]:
-        return standing_or_throwaway(description.whole, description.lab.topology.compute)
+        return standing_or_throwaway(description.whole, description.lab.topology.compute, description.whole.slowdown)
 
     def find(self) -> Lab | None:
         return find()
@@ -70,7 +72,7 @@ class TwinProvider(LiveProvider, Standing):
                 if holder.standing("twin"):
                     say("The lab was up already, and is left as it is.")
                 else:
-                    up(topology, sweep_on_change)
+                    up(topology, sweep_on_change, topology.slowdown)
             except BaseException:
                 if starting and not starting.exception():
                     influx_server.stop_private()
@@ -85,6 +87,7 @@ class TwinProvider(LiveProvider, Standing):
         state, topology = status(lab), lab.topology
         lines = [
             f"Lab: {lab.name}, up, with topology {topology.name}",
+            f"Links: {_speed(topology)}",
             f"Compute: {some(topology.compute)}",
             f"Switches: {some([switch.name for switch in topology.switches]) or 'none'}",
         ]
@@ -124,11 +127,11 @@ class Status:
     impairments: list[str]
 
 
-def scope(topology: Topology) -> Scope:
+def scope(topology: Topology, slowdown: int = DEFAULT_SLOWDOWN) -> Scope:
     host_ports = {
         port: HostPort(
             host=host,
-            rate_bps=gigabits(topology.rate(topology.cable_at[port])) * 1e9 / layout.RATE_SCALE,
+            rate_bps=gigabits(topology.rate(topology.cable_at[port])) * 1e9 / slowdown,
             interface=layout.interface(topology, port),
             address=layout.address(topology, host, rail),
             pkey=layout.PKEY,
@@ -145,7 +148,7 @@ def scope(topology: Topology) -> Scope:
         partitions, weights = str(layout.partitions_file(name)), str(layout.weights_file(name))
         manager = Manager("", partitions, topology.job_port(name), not place, weights)
         facts[name] = replace(facts[name], manager=manager)
-    slowed = replace(topology, slowdown=layout.RATE_SCALE)
+    slowed = replace(topology, slowdown=slowdown)
     return Scope(
         _MECHANISMS.split(),
         slowed,
@@ -191,11 +194,11 @@ def describe(topology: Topology, pid: int | None, versions: Mapping[str, str]) -
         )
         for name in sorted(topology.operators, key=in_order)
     }
-    own = scope(topology)
+    own = scope(topology, topology.slowdown)
     caveats = (
         "This ran on the twin: OpenSM, the InfiniBand tools, PyTorch and the packets are real, the hardware is not.",
-        f"Links run at 1/{layout.RATE_SCALE} of their {topology.rate_gbps:g} Gb/s, and all nodes share one machine's "
-        "cores, so compare times with the baseline and not with hardware.",
+        f"Links run at {_speed(topology)}, and all nodes share one machine's cores, so compare times with the baseline "
+        "and not with hardware.",
         "The twin's error counters and PortXmitWait are modelled on what its data plane did.",
     )
     return Lab(
@@ -210,6 +213,10 @@ def describe(topology: Topology, pid: int | None, versions: Mapping[str, str]) -
         link_up_s=10.0,
         is_local=True,
     )
+
+
+def _speed(topology: Topology) -> str:
+    return f"1/{topology.slowdown} of their {topology.rate_gbps:g} Gb/s"
 
 
 def _inventory(topology: Topology, hosts: Iterable[Host]) -> Inventory:
@@ -234,19 +241,26 @@ def _inventory(topology: Topology, hosts: Iterable[Host]) -> Inventory:
     return Inventory(groups=members, connection_plugin=plugin).acting_on(variables)
 
 
-def up(topology: Topology, sweep_on_change: bool = False) -> None:
+def up(topology: Topology, sweep_on_change: bool = False, slowdown: int = DEFAULT_SLOWDOWN) -> None:
     """Start a twin that outlives this process."""
-    holder.let_go(_start(topology, sweep_on_change))
+    holder.let_go(_start(replace(topology, slowdown=slowdown), sweep_on_change))
 
 
 @contextmanager
-def standing_or_throwaway(topology: Topology, hosts: Sequence[str] | None = None) -> Iterator[Lab]:
+def standing_or_throwaway(
+    topology: Topology, hosts: Sequence[str] | None = None, slowdown: int = DEFAULT_SLOWDOWN
+) -> Iterator[Lab]:
     """The twin that is up, else one that ends with this block, or with this process."""
-    standing = find()
+    standing, topology = find(), replace(topology, slowdown=slowdown)
     if standing and (standing.topology.nodes, standing.topology.cables) != (topology.nodes, topology.cables):
         raise InputError(
             f"The twin that is up is {standing.topology.name}, and this needs {topology.name}. "
             "End it with `ibtestbed lab down`, or give the campaign that `topology`."
+        )
+    if standing and _speed(standing.topology) != _speed(topology):
+        raise InputError(
+            f"The links of the twin that is up run at {_speed(standing.topology)}, and this needs {_speed(topology)}. "
+            "End it with `ibtestbed lab down`, or give the campaign that `hardware`."
         )
     with nullcontext() if standing else _start(topology, sweep_on_change=False):
         gone = LabError(f"The twin ended while it was in use. Its logs are in {holder.slot().folder}.")

@@ -1,4 +1,4 @@
-"""Emulates one host's RC queue pairs, one to each of the job's other hosts, and carries the job's TCP over them.
+"""Emulates one port's RC queue pairs, one to each of the job's other hosts, and carries the job's TCP over them.
 
 TCP cannot be tuned into InfiniBand's reliable connection (RC). It doubles its wait up to a second at the least, and
 resends only what was lost. So each host gets an interface whose packets are the messages of a queue pair. TCP sees no
@@ -165,7 +165,9 @@ class Responder:
 
 
 def _inner(address: str) -> str:
-    return f"10.{layout.VERBS_NETWORK}.{address.split('.', 2)[2]}"
+    """The address that the queue pair to a port leads to. Each rail has a network of its own."""
+    _, rail, host = address.split(".", 2)
+    return f"10.{layout.VERBS_NETWORK + 1 - int(rail)}.{host}"
 
 
 class Peer:
@@ -256,7 +258,7 @@ def _open_tunnel(options: argparse.Namespace) -> int:
     lines = [
         f"link set {options.interface} mtu {_MESSAGE_PACKETS * _PAYLOAD_BYTES} txqueuelen 10000 up",
         f"address add {_inner(options.address)}/32 dev {options.interface}",
-        f"route add 10.{layout.VERBS_NETWORK}.0.0/16 dev {options.interface} rto_min 120s",
+        f"route add {_inner(options.address).rsplit('.', 2)[0]}.0.0/16 dev {options.interface} rto_min 120s",
     ]
     batch("ip", lines)
     return tunnel

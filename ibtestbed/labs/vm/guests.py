@@ -13,6 +13,7 @@ from pathlib import Path
 
 from ibtestbed import paths
 from ibtestbed.errors import LabError
+from ibtestbed.fabric.hardware import DEFAULT_SLOWDOWN
 from ibtestbed.fabric.topology import Cable, Node, Port, Topology
 from ibtestbed.labs.emulation.layout import TOOLS
 
@@ -51,6 +52,7 @@ def fabric(count: int) -> Topology:
         compute=names,
         subnet_managers=names[:1],
         rate_gbps=200,
+        slowdown=DEFAULT_SLOWDOWN,
     )
 
 

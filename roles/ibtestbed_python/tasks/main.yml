@@ -66,16 +66,26 @@
     state: link
   loop: "{{ ibtestbed_python_libraries.files | default([]) | map(attribute='path') | list }}"
 
-- name: Check that PyTorch is a CUDA build
+- name: Check that PyTorch can use the GPUs
   when: ibtestbed_python_device == 'cuda' and not ansible_check_mode
   block:
-    - name: Ask PyTorch for its CUDA version
+    - name: Ask PyTorch for its CUDA version, and whether that works here
       ansible.builtin.command:
-        argv: ["{{ ibtestbed_python_folder }}/bin/python", -c, "import torch; print(torch.version.cuda)"]
+        argv:
+          - "{{ ibtestbed_python_folder }}/bin/python"
+          - -c
+          - import torch; print(torch.version.cuda, torch.cuda.is_available(), sep="\n")
       register: ibtestbed_python_cuda
       changed_when: false
 
     - name: Refuse a CPU build
       ansible.builtin.fail:
         msg: The PyTorch in {{ ibtestbed_python_folder }} is a CPU build. Remove that folder, and provision from CUDA wheels
-      when: ibtestbed_python_cuda.stdout == 'None'
+      when: ibtestbed_python_cuda.stdout_lines[0] == 'None'
+
+    - name: Refuse a build that the driver cannot run
+      ansible.builtin.fail:
+        msg: >-
+          The PyTorch in {{ ibtestbed_python_folder }} is built for CUDA {{ ibtestbed_python_cuda.stdout_lines[0] }}, and can use no GPU here.
+          Upgrade the driver, or remove that folder and provision from wheels for an older CUDA. {{ ibtestbed_python_cuda.stderr | truncate(400) }}
+      when: ibtestbed_python_cuda.stdout_lines[1] != 'True'

@@ -1,0 +1,114 @@
+"""Measures the load generator's timing beside a plain loop's, and how a job's start grows with its ranks.
+
+The arguments may name some of the parts: load, start. With none, both are measured.
+"""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import numpy as np
+from driver import chosen_parts, ibtestbed, sweeping_twin
+from rich.console import Console
+from rich.table import Table
+
+RATE, DURATION_S, REPEATS = 200, 20, 5
+Row = tuple[str, str, str, str, str, bool]
+
+# It answers after 20 ms, so that requests overlap, and writes down when each one came.
+SERVER = """
+import http.server, sys, time
+
+arrivals = open(sys.argv[1], "w", buffering=1)
+
+class Handler(http.server.BaseHTTPRequestHandler):
+    protocol_version, wbufsize = "HTTP/1.1", -1
+
+    def do_GET(self):
+        arrivals.write(f"{time.monotonic()}\\n")
+        time.sleep(0.02)
+        self.send_response(200)
+        self.send_header("Content-Length", "0")
+        self.end_headers()
+
+    def log_message(self, *_):
+        pass
+
+http.server.ThreadingHTTPServer.request_queue_size = 1024
+http.server.ThreadingHTTPServer(("", 8000), Handler).serve_forever()
+"""
+PLAIN_LOAD = f"""
+import socket, threading, time, urllib.request
+
+while socket.socket().connect_ex(("node3-ib0", 8000)):
+    time.sleep(0.1)
+opener, start = urllib.request.build_opener(urllib.request.ProxyHandler({{}})), time.monotonic()
+for place in range({RATE * DURATION_S}):
+    time.sleep(max(0, start + place / {RATE} - time.monotonic()))
+    threading.Thread(target=opener.open, args=("http://node3-ib0:8000/",)).start()
+"""
+
+
+def run(folder: Path, **campaign: object) -> list[dict[str, Any]]:
+    file = folder.with_suffix(".yml")
+    file.write_text(json.dumps({"name": folder.name, **campaign}))
+    assert ibtestbed("run", file, "--out", folder).wait() == 0
+    trials: list[dict[str, Any]] = json.loads((folder / "summary.json").read_bytes())["trials"]
+    return trials
+
+
+def lateness_p99_ms(arrivals: Path) -> float:
+    """How long after its time a request reached the server, beyond the quickest one's way there."""
+    times = np.sort(np.loadtxt(arrivals))[-RATE * DURATION_S :]
+    late_s = times - np.arange(len(times)) / RATE
+    return 1000 * float(np.percentile(late_s - late_s.min(), 99))
+
+
+def measure_load(work: Path) -> list[Row]:
+    (work / "server.py").write_text(SERVER)
+    workload = {"name": "server", "nodes": ["node1", "node3"], "command": ["server.py", str(work / "own.txt")]}
+    with sweeping_twin() as lab:
+        run(work / "load", workload=workload | {"rate": RATE, "duration": f"{DURATION_S}s"})
+        serving = [sys.executable, str(work / "server.py"), str(work / "plain.txt")]
+        with subprocess.Popen(lab.hosts["node3"].command(serving)) as server:
+            subprocess.run(lab.hosts["node1"].command([sys.executable, "-c", PLAIN_LOAD]), check=True)
+            server.kill()
+    own_ms, plain_ms = lateness_p99_ms(work / "own.txt"), lateness_p99_ms(work / "plain.txt")
+    beside = f"a thread and a connection for each: {plain_ms:.2f} ms"
+    name = f"a request against its time at {RATE}/s, p99"
+    return [(name, f"{own_ms:.2f} ms", beside, f"{plain_ms / own_ms:.1f}x", "5 ms", own_ms <= 5)]
+
+
+def measure_start(work: Path) -> list[Row]:
+    """From the launch to the first step. The run's first trial is left out, since it waits for torch's import."""
+    trials = run(work / "start", workload={"steps": 2, "ranks_per_node": {"sweep": [1, 4]}}, repeats=REPEATS + 1)
+    later = [trial for trial in trials if trial["repeat"] > 1]
+    four_s, sixteen_s = (
+        median(trial["start_up_s"] for trial in later if trial["workload"]["ranks_per_node"] == each) for each in (1, 4)
+    )
+    ratio = sixteen_s / four_s
+    return [("sixteen ranks start", f"{sixteen_s:.2f} s", f"four: {four_s:.2f} s", f"{ratio:.1f}x", "2x", ratio <= 2)]
+
+
+PARTS = {"load": measure_load, "start": measure_start}
+
+
+def main() -> None:
+    table = Table("Measure", "ibtestbed", "Beside", "Ratio", "Target", "Met", caption=f"{os.cpu_count()} cores")
+    parts = chosen_parts(PARTS)
+    with tempfile.TemporaryDirectory() as work:
+        os.environ["IBTESTBED_HOME"] = f"{work}/home"
+        for name in parts:
+            print(f"Measuring {name}...", flush=True)
+            for *cells, is_met in PARTS[name](Path(work)):
+                table.add_row(*map(str, cells), "yes" if is_met else "NO")
+    Console().print(table)
+
+
+if __name__ == "__main__":
+    main()
