@@ -17,7 +17,7 @@ from driver import chosen_parts, ibtestbed, sweeping_twin
 from rich.console import Console
 from rich.table import Table
 
-RATE, DURATION_S, REPEATS = 200, 20, 5
+RATE, DURATION_S, RUNS, TRIALS = 200, 20, 3, 3
 Row = tuple[str, str, str, str, str, bool]
 
 # It answers after 20 ms, so that requests overlap, and writes down when each one came.
@@ -85,14 +85,20 @@ def measure_load(work: Path) -> list[Row]:
 
 
 def measure_start(work: Path) -> list[Row]:
-    """From the launch to the first step. The run's first trial is left out, since it waits for torch's import."""
-    trials = run(work / "start", workload={"steps": 2, "ranks_per_node": {"sweep": [1, 4]}}, repeats=REPEATS + 1)
-    later = [trial for trial in trials if trial["repeat"] > 1]
-    four_s, sixteen_s = (
-        median(trial["start_up_s"] for trial in later if trial["workload"]["ranks_per_node"] == each) for each in (1, 4)
-    )
-    ratio = sixteen_s / four_s
-    return [("sixteen ranks start", f"{sixteen_s:.2f} s", f"four: {four_s:.2f} s", f"{ratio:.1f}x", "2x", ratio <= 2)]
+    """From the launch to the first step. A run's first trial also waits for the end of torch's import."""
+    first_s: dict[int, list[float]] = {1: [], 4: []}
+    later_s: dict[int, list[float]] = {1: [], 4: []}
+    for turn in range(RUNS):
+        for each in first_s:
+            trials = run(work / f"start-{turn}-{each}", workload={"steps": 2, "ranks_per_node": each}, repeats=TRIALS)
+            first_s[each].append(trials[0]["start_up_s"])
+            later_s[each] += [trial["start_up_s"] for trial in trials[1:]]
+    rows = []
+    for name, times_s in [("a run's first trial", first_s), ("its later trials", later_s)]:
+        four_s, sixteen_s = median(times_s[1]), median(times_s[4])
+        figures = f"{sixteen_s:.2f} s", f"four: {four_s:.2f} s", f"{sixteen_s / four_s:.1f}x"
+        rows.append((f"sixteen ranks start, in {name}", *figures, "2x", sixteen_s <= 2 * four_s))
+    return rows
 
 
 PARTS = {"load": measure_load, "start": measure_start}

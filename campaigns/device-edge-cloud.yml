@@ -6,8 +6,8 @@ workload:
   mode: tiers
   nodes: [node1, node2, node3]
   tiers:
-    - {name: device, width: 3, depth: 1}
-    - {name: edge, width: 6, depth: 1, round_trip: 10ms}
+    - {name: device, width: 8, depth: 1}
+    - {name: edge, width: 12, depth: 1, round_trip: 10ms}
     - {name: cloud, width: 96, depth: 2, round_trip: 50ms}
   deadline: 200ms
   rate: 36/s  # With this duration, each held-out digit is asked about once.
@@ -18,7 +18,7 @@ scenarios:
     faults:
       - &delay {kind: latency, target: node3, delay: {sweep: [25ms, 65ms, 75ms, 150ms]}, jitter: 5ms, at: 0s, duration: 10s}
     expect: {outcome: completed}
-  - name: cloud-delay-without-edge  # They fall back to the device's own.
+  - name: without-edge  # The same, while the edge is cut off: they fall back to the device's own.
     faults:
       - *delay
       - {kind: blackhole, target: node2, at: 0s, duration: 10s}

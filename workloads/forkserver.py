@@ -12,6 +12,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import faulthandler
+import gc
 import importlib
 import json
 import os
@@ -142,6 +143,7 @@ def main() -> None:
         for module in PRELOAD:
             importlib.import_module(module)
         sys.modules["examples"].digits()
+        gc.freeze()  # Or each rank's first collection would touch, and so copy, all that was imported.
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     idle = [listener.accept()[0]]
     while idle or select.select([listener], [], [], 0)[0]:

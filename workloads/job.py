@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import os
+import socket
+import time
 from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
@@ -16,6 +19,7 @@ from runtime import refuse, report
 if TYPE_CHECKING:
     from queuepairs import Ring
 
+_EAGER_S = 2.0
 _START_LIMIT_S = 600.0  # Starting may take longer than the timeout that is under study.
 
 
@@ -47,6 +51,16 @@ def _own_gpu() -> torch.device:
     return torch.device("cuda", index)
 
 
+def _await_first_rank() -> None:
+    """A rank that finds PyTorch's store not yet open sleeps for up to a second before it tries again."""
+    until = time.monotonic() + _EAGER_S
+    while os.environ["RANK"] != "0" and time.monotonic() < until:
+        with contextlib.suppress(OSError):
+            socket.create_connection((os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])), _EAGER_S).close()
+            return
+        time.sleep(0.01)
+
+
 class Job:
     """This rank's place in the job. It uses NCCL where there is a GPU, and Gloo where there is none."""
 
@@ -55,6 +69,7 @@ class Job:
         self.timeout_s: float = options.timeout
         self.device = _own_gpu() if options.gpu or torch.cuda.is_available() else torch.device("cpu")
         backend = "nccl" if self.device.type == "cuda" else "gloo"
+        _await_first_rank()
         dist.init_process_group(backend, timeout=timedelta(seconds=max(self.timeout_s, _START_LIMIT_S)))
         self.rank, self.ranks = dist.get_rank(), dist.get_world_size()
         self.ring: Ring | None = None

@@ -10,7 +10,7 @@ import functools
 import json
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import examples
 import networks
@@ -127,7 +127,6 @@ class Pretrained(nn.Module):
             self.inner.config.pad_token_id = tokenizer(name).pad_token_id or tokenizer(name).eos_token_id or 0
 
     def forward(self, rows: Tensor) -> Tensor:
-        scores: Tensor
         if self.task == "images":
             scores = self.inner(pixel_values=self._pixels(rows)).logits
         elif self.task == "language":
@@ -139,7 +138,7 @@ class Pretrained(nn.Module):
             scores = self.inner(input_ids=tokens, attention_mask=is_token.long()).logits
         if self._own_classes:
             scores = scores[:, self._own_classes]
-        return scores
+        return cast("Tensor", scores)
 
 
 def _own_classes(config: Any, names: Sequence[str]) -> list[int] | None:

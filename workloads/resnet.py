@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import cast
 
 import torch
 from examples import Picture
@@ -30,7 +29,7 @@ class Pixels(nn.Module):
         x = (rows / picture.brightest).reshape(-1, picture.channels, picture.side, picture.side)
         if picture.side != self._side:
             x = nn.functional.interpolate(x, self._side, mode="bilinear")
-        return cast("Tensor", (x.expand(-1, 3, -1, -1) - self._mean.to(x.device)) / self._deviation.to(x.device))
+        return (x.expand(-1, 3, -1, -1) - self._mean.to(x.device)) / self._deviation.to(x.device)
 
 
 def _convolution(inputs: int, outputs: int, kernel: int, stride: int = 1) -> nn.Sequential:

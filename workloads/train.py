@@ -111,6 +111,8 @@ def main() -> None:
 
     # DDP sums in another order in its first pass than in the rest. With that pass spent, a resumed run is exact.
     learn(torch.Generator())
+    for own, first in zip(spread.model.buffers(), whole.buffers()):  # A pipeline's first pass is over blank memory.
+        own.copy_(first)
     done, checkpoints = 0, None
     if options.checkpoints:
         names = ["model", "parallelism", "width", "depth", "data", "batch_size", "learning_rate", "seed"]

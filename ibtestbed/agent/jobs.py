@@ -36,7 +36,7 @@ _STAMP_BYTES = 24
 _END = r"\[?(?:::ffff:)?([\da-f.:]+?)\]?(?:%\S+?)?:(\d+)"
 _CONNECTION = re.compile(rf"(?m)^\d+ +\d+ +{_END} +{_END} +(users:.*)$")
 
-_FIRST_LOOK_S = 0.4
+_FIRST_LOOK_S, _QUIET_START_S = 0.4, 3.0
 _ENOUGH_BYTES = 32_000
 
 
@@ -78,6 +78,7 @@ class Pipes:
 
     def __init__(self, pipes: Sequence[int], outbox: Outbox, trial: str, rank: int, may_poll: bool = False) -> None:
         self.batch_s = _BATCH_S  # How long a line may wait to be sent.
+        self.has_printed = threading.Event()
         self._polled = pipes[:1] if may_poll and _enlarge(pipes[0]) else []
         self._streams = {pipe: number for number, pipe in enumerate(pipes)}
         self._decoders = {pipe: codecs.getincrementaldecoder("utf-8")("replace") for pipe in pipes}
@@ -144,6 +145,7 @@ class Pipes:
                 if text := self._decoders[pipe].decode(data, final=not data):
                     self._pieces.append((round(at, 6), self._streams[pipe], text))
                     self._size_bytes += len(text) + _STAMP_BYTES
+                    self.has_printed.set()
                     self._send_at = self._send_at or (at if self._polled else at + self.batch_s)
                 if not data:
                     del self._streams[pipe]
@@ -278,6 +280,8 @@ class Rank:
         """Report the rank's TCP flows until they have carried enough to show which network the job uses."""
         pause_s = _FIRST_LOOK_S
         seen: list[TcpFlow] = []
+        if self._order.stamps_its_lines:  # It says when it has connected. To look earlier would only slow its start.
+            self.pipes.has_printed.wait(_QUIET_START_S)
         while sum(flow.bytes for flow in seen) < _ENOUGH_BYTES and not self._ended.wait(pause_s):
             pause_s *= 1.05
             found = _flows_between_hosts(self._family(), self._order.rendezvous_port)

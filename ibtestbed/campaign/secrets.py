@@ -25,7 +25,7 @@ def is_placeholder(value: str) -> bool:
 
 
 def may_be_secret(name: str, value: str) -> bool:
-    """Any value may be, except a switch, a field such as ``{seed}``, a small number, and the tuning of a well-known library."""
+    """Any value may be, except a switch, a field such as ``{seed}``, a small number, and a known library's tuning."""
     if is_placeholder(value) or _SWITCH.fullmatch(value):
         return False
     if _CREDENTIAL.search(name):

@@ -154,8 +154,8 @@ class Tier(Section):
 
 
 _DEFAULT_TIERS = (
-    Tier.model_construct(name="device", width=3, depth=1),
-    Tier.model_construct(name="edge", width=6, depth=1, round_trip=0.01),
+    Tier.model_construct(name="device", width=8, depth=1),
+    Tier.model_construct(name="edge", width=12, depth=1, round_trip=0.01),
     Tier.model_construct(name="cloud", round_trip=0.05),
 )
 

@@ -90,7 +90,7 @@ def test_as_the_cloud_recedes_timely_accuracy_falls_from_the_large_models_to_the
     device, edge, cloud = (sum(each["accuracy"] for each in tier) / len(tier) for tier in zip(*baselines, strict=True))
     assert device < edge < cloud
     effects = {each["title"]: each for each in summary["effects"] if each["measure"] == "timely_accuracy"}
-    for scenario, floor in [("cloud-delay", edge), ("cloud-delay-without-edge", device)]:
+    for scenario, floor in [("cloud-delay", edge), ("without-edge", device)]:
         near, far = (effects[f"{scenario} (delay={delay})"] for delay in ("25ms", "150ms"))
         assert near["baseline"] + near["estimate"] == pytest.approx(cloud, abs=0.02)
         assert far["baseline"] + far["estimate"] == pytest.approx(floor, abs=0.03)

@@ -4,12 +4,16 @@ from dataclasses import replace
 
 import pytest
 
+from ibtestbed.analysis.timeline import Timeline
+from ibtestbed.analysis.trials import digest
 from ibtestbed.engine.ranks import launch_order
 from ibtestbed.errors import InputError
 from ibtestbed.fabric.topology import Port
 from ibtestbed.jobs import workload_of
 from ibtestbed.jobs.base import Rank
 from ibtestbed.labs.twin import provider
+from ibtestbed.report.findings import findings
+from tests import madeup
 from tests.fabrics import equipped
 from tests.plans import load
 
@@ -119,3 +123,24 @@ def test_a_share_of_a_link_follows_the_hardware():
 def test_hardware_that_cannot_be_is_refused_at_its_line(hardware, message):
     with pytest.raises(InputError, match=f"line 4: .*{message}"):
         plan("{}", f"hardware: {hardware}")
+
+
+@pytest.mark.parametrize(
+    ("slowdown", "busy", "sentence"),
+    [
+        (16_000, 0.64, "The wire set its pace: it was busy for 64%"),
+        (1600, 0.064, "The machine, not the wire, set its pace"),
+    ],
+)
+def test_the_report_gives_the_ratio_of_communication_to_computation_and_what_set_the_pace(slowdown, busy, sentence):
+    """One host's cable carries 8 Mb/s."""
+    planned = madeup.plan()
+    planned = replace(planned, topology=replace(planned.topology, slowdown=slowdown))
+    record = madeup.with_traffic(madeup.record(planned.trials[0], [0.1] * 100), {"leaf1:1"})
+    timeline = Timeline(record, planned.topology)
+    summary, own = madeup.summary(planned, record), digest(timeline, timeline)
+    wire = own.summary.wire
+    assert (wire.busy, wire.ratio) == (pytest.approx(busy), pytest.approx(busy / (1 - busy)))
+    told = " ".join(findings(summary, {record.trial.id: own}, planned.topology)[0].sentences)
+    assert sentence in told
+    assert f"It spent {busy / (1 - busy):.3g} times as long on communication as on computation" in told
