@@ -14,6 +14,7 @@ from pydoc_data.topics import topics
 from runtime import refuse
 
 MOST_BYTES = 256 * 2**20
+_MOST_TITLE_ROWS = 10
 TABLES = (".csv", ".tsv")
 _LABEL_HEADINGS = ("label", "labels", "class", "category", "target", "sentiment")
 _TEXT_HEADINGS = ("text", "sentence", "prompt", "review", "content", "question")
@@ -40,8 +41,9 @@ def labelled_texts(path: Path, needs_labels: bool = True) -> tuple[list[str], li
     """The texts in a table, or in a folder of tables, and their labels. These are left out unless each has one."""
     texts: list[str] = []
     labels: list[str] = []
+    spellings: dict[str, str] = {}  # `Positive` and `positive` are one label.
     for file, content in read(path, TABLES).items():
-        rows = cells_of(file, content)
+        rows = _from_heading(cells_of(file, content))
         for line, cells in rows:
             if len(cells) != len(rows[0][1]):
                 hint = "; put text that has a comma in double quotes" * (len(cells) > len(rows[0][1]))
@@ -49,6 +51,8 @@ def labelled_texts(path: Path, needs_labels: bool = True) -> tuple[list[str], li
         if not rows:
             continue
         text_column, label_column, has_heading = _columns(rows)
+        if text_column == label_column:
+            refuse(f"{file} has labels, and no column of text")
         if label_column is None and needs_labels:
             found = ", ".join(repr(cell[:30]) for cell in rows[0][1][:8])
             refuse(f"{file} has no label: its first row is {found}, and one column must be named `label`")
@@ -56,10 +60,19 @@ def labelled_texts(path: Path, needs_labels: bool = True) -> tuple[list[str], li
             if not cells[text_column] or (label_column is not None and not cells[label_column]):
                 refuse(f"{file}, line {line}: the {'label' if cells[text_column] else 'text'} is empty")
             texts.append(cells[text_column])
-            labels += [] if label_column is None else [cells[label_column]]
+            if label_column is not None:
+                labels.append(spellings.setdefault(cells[label_column].casefold(), cells[label_column]))
     if not texts:
         refuse(f"the tables of {path} have no rows")
     return texts, labels if len(labels) == len(texts) else []
+
+
+def _from_heading(rows: Rows) -> Rows:
+    """The rows without a title or a note that stands above the heading."""
+    for place, (_, cells) in enumerate(rows[:_MOST_TITLE_ROWS]):
+        if "label" in map(str.lower, cells):
+            return rows[place:]
+    return rows
 
 
 def _columns(rows: Rows) -> tuple[int, int | None, bool]:
@@ -75,7 +88,7 @@ def _columns(rows: Rows) -> tuple[int, int | None, bool]:
     has_heading = label is not None or named is not None
     if label is None and len(heading) == 2:
         counts = Counter(cells[1 - text] for _, cells in rows)
-        if len(counts) <= len(rows) / 2:
+        if len(counts) - has_heading <= len(rows) / 2:
             return text, 1 - text, has_heading or counts[rows[0][1][1 - text]] == 1
     return text, label, has_heading
 

@@ -124,7 +124,9 @@ def _of_search(one: BreakingPoint, other: BreakingPoint) -> Row:
 
 def _setup(one: RunInfo, other: RunInfo) -> Iterator[str]:
     def facts(info: RunInfo) -> dict[str, str]:
-        found = {"lab": info.lab, "topology": info.plan.topology.name, **info.versions}
+        topology = info.plan.topology
+        links = f"1/{topology.slowdown} of {topology.rate_gbps:g} Gb/s"
+        found = {"lab": info.lab, "topology": topology.name, "links": links, **info.versions}
         for trial in (trial for trial in info.plan.trials if trial.repeat == 1 and not trial.search):
             job = trial.job
             timers = f", ib_timeout {job.ib_timeout}, retry_count {job.retry_count}" if job.carrier else ""

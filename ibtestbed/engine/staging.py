@@ -7,8 +7,9 @@ import os
 import shlex
 import sys
 import tarfile
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
+from itertools import compress
 from pathlib import Path
 
 from ibtestbed.engine.deployment import workloads_archive
@@ -72,20 +73,17 @@ def check(plan: Plan, lab: Lab, warn: Callable[[str], None]) -> None:
         if probe := workload_of(job).probe():
             probes.setdefault((job.folder, job.python, probe.module, *probe.argv), (job, probe))
     for job, probe in probes.values():
-        _warn_of_slow_steps(staging.probe(job, probe), job, lab, warn)
+        _warn_of_slow_steps(staging.probe(job, probe).get("step_bytes", 0), job, lab, warn)
 
 
-def _warn_of_slow_steps(told: Mapping[str, float], job: Job, lab: Lab, warn: Callable[[str], None]) -> None:
-    sent_bytes, port = told.get("step_bytes"), lab.scope.host_ports.get(lab.topology.job_port(job.nodes[0]))
-    if (
-        sent_bytes
-        and port
-        and lab.topology.slowdown > 1
-        and (time_s := 8 * sent_bytes / port.rate_bps) > _SLOW_TRANSFER_S
-    ):
+def _warn_of_slow_steps(step_bytes: float, job: Job, lab: Lab, warn: Callable[[str], None]) -> None:
+    if lab.topology.slowdown == 1:
+        return
+    time_s = 8 * step_bytes / lab.scope.host_ports[lab.topology.job_port(job.nodes[0])].rate_bps
+    if time_s > _SLOW_TRANSFER_S:
         warn(
-            f"Each step of {workload_of(job).description()} sends about {sent_bytes / 1e6:,.0f} MB, which takes "
-            f"{time_s:,.0f} s on these slowed links. For quicker steps, lower `hardware.slowdown`."
+            f"Each step of {workload_of(job).description()} sends about {step_bytes / 1e6:,.0f} MB, which takes "
+            f"{time_s:,.0f} s on these slowed links. For quicker steps on the twin, lower `hardware.slowdown`."
         )
 
 
@@ -155,11 +153,15 @@ class Staging:
                         f"The workload needs {path}, which is not on {name}. Only what it names within its `folder`, "
                         "by a relative path, is copied to the nodes."
                     )
+            only_there = [path for path, file in files.items() if _is_within(file) and not Path(path).exists()]
+            if missing and only_there:
+                raise InputError(
+                    f"{name} lacks {missing[0]}, and a copy of the folder would lack {only_there[0]}, which is not "
+                    "here. Put all the workload's files in one of those places."
+                )
             return bool(missing)
 
-        return {
-            pair for pair, lacks in zip(wanted, side_by_side(lambda p: is_lacking(*p), wanted), strict=True) if lacks
-        }
+        return set(compress(wanted, side_by_side(lambda pair: is_lacking(*pair), wanted)))
 
     def _missing(self, host: Host, files: Collection[str]) -> list[str]:
         if self._lab.is_local:
@@ -169,7 +171,7 @@ class Staging:
 
     def files_to_copy(self, folder: str) -> list[Path]:
         """The files that go to a node which lacks the folder. Raises InputError as soon as they are past the limit."""
-        private = {Path(file).resolve() for file in self._lab.inventory.files}
+        private = self._private_files()
         found: dict[Path, None] = {}
         size_bytes = 0
         for named in sorted(filter(_is_within, self._files[folder])):
@@ -185,6 +187,13 @@ class Staging:
                         "that path, or keep its data elsewhere on them and name that by its full path."
                     )
         return list(found)
+
+    def _private_files(self) -> set[Path]:
+        """The inventory, and what Ansible and ssh are told to read, such as the vault's password and a private key."""
+        inventory, shells = self._lab.inventory, (host.shell for host in self._lab.hosts.values())
+        words = {*inventory.options, *(word for shell in shells for word in shell.enter)}
+        named = (word.rpartition("=")[2].strip('"') for word in words)
+        return {Path(file).resolve() for file in (*inventory.files, *named)}
 
     def copy(self) -> None:
         """Give each host the folders that it lacks, in place of the copies of an earlier run."""

@@ -86,8 +86,7 @@ class Command(Workload):
 
     @property
     def _starts_its_workers(self) -> bool:
-        words = self.command or ()
-        return launchline.starts_torchrun(words) or launchline.workers_asked_for(words, self.env) is not None
+        return launchline.mentions_torchrun(self.command or ())
 
     @property
     def _is_observed(self) -> bool:
@@ -98,9 +97,13 @@ class Command(Workload):
         return list(self.nodes or ()) if self._starts_its_workers else super().rank_hosts()
 
     def wanted_rails(self, has_nccl: bool) -> int | None:
-        """NCCL knows best which adapter is near each of a launcher's GPUs."""
-        workers = launchline.workers_asked_for(self.command or (), self.env) or str(self.ranks_per_node)
-        return None if has_nccl and self._starts_its_workers and workers != "1" else self.ranks_per_node
+        """NCCL knows best which adapter is near each of a launcher's GPUs. A script of the shell's may hide one."""
+        words = self.command or ()
+        if self._starts_its_workers:
+            has_several = (launchline.workers_asked_for(words, self.env) or str(self.ranks_per_node)) != "1"
+        else:
+            has_several = self.ranks_per_node == 1 and any(word.endswith(".sh") for word in words)
+        return None if has_nccl and has_several else self.ranks_per_node
 
     def files(self) -> list[str]:
         return launchline.files_named(self.command or ())
@@ -115,8 +118,8 @@ class Command(Workload):
         seed = {"seed": rank.trial.workload_seed}
         env: dict[str, object] = {
             # torchrun takes each of its options from such a variable.
-            "PET_NNODES": len(rank.job.nodes),
-            "PET_NODE_RANK": rank.job.nodes.index(rank.host.name),
+            "PET_NNODES": len(rank.hosts),
+            "PET_NODE_RANK": rank.number,
             "PET_MASTER_ADDR": rank.first_host.address,
             "PET_MASTER_PORT": rank.first_host.port,
             "PYTHONUNBUFFERED": 1,

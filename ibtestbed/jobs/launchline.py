@@ -134,6 +134,13 @@ def starts_torchrun(words: Sequence[str]) -> bool:
     return any(basename(word) in _TORCHRUN for word in before_script)
 
 
+def mentions_torchrun(words: Sequence[str]) -> bool:
+    """Whether the command is torchrun, or a script for ``sh -c`` that starts it."""
+    return starts_torchrun(words) or any(
+        starts_torchrun(part.split()) for word in words for part in re.split("[;&|\n]", word)
+    )
+
+
 def workers_asked_for(words: Sequence[str], env: Mapping[str, str]) -> str | None:
     """The value of torchrun's --nproc-per-node, even within a script for ``sh -c``."""
     found = re.search(r"--nproc[-_]per[-_]node[= ]+(\S+)", " ".join(words))

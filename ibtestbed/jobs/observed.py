@@ -9,7 +9,7 @@ from typing import Any
 
 from ibtestbed.jobs.output import RESTART_SIGN, START_SIGN, Output, Report
 from ibtestbed.jobs.progress import COLOURS, PICTURE, TQDM, CommandOutput, number_in
-from ibtestbed.records import Evaluated, StepFinished, Weights
+from ibtestbed.records import AccuracySource, Evaluated, StepFinished, Weights, indirectness
 
 HOOK_MARK = "ibtestbed-hook: "  # workloads/hook prints this before each of its reports.
 
@@ -27,6 +27,8 @@ _ACCURACY = re.compile(
     rf"[\s'\":=]*(?:is |was )?(?:tensor\(|np\.float\d+\()?(?P<value>{_NUMBER})(?: ?/ ?(?P<total>\d+)| ?(?P<percent>%))?"
 )
 _QUALIFIER = re.compile(rf"(?i)(?P<held_out>{_HELD_OUT})|(?<![a-z])(?:train(?:ing)?|best|max|top-?5|balanced)(?![a-z])")
+_RUNNING_MEAN = re.compile(rf" *\( *{_NUMBER} *\)")
+_OF_THE_WHOLE = re.compile(rf"{_HELD_OUT}|model|network")
 _LONGEST_PROSE = 2000
 
 
@@ -92,17 +94,28 @@ class ObservedOutput(CommandOutput):
         if "acc" not in lowered and "top" not in lowered and "prec@" not in lowered:
             return []
         line = COLOURS.sub("", lowered)
-        found: dict[bool, float] = {}
+        found: dict[AccuracySource, float] = {}
         for match in _ACCURACY.finditer(line):
-            qualifiers = list(_QUALIFIER.finditer(line, 0, match.start("value")))
-            is_held_out = bool(qualifiers and qualifiers[-1]["held_out"]) and "best" not in line[: match.start()][-16:]
-            is_plain = not (qualifiers or match["phrase"] or is_frame or line[: match.start()].endswith("_"))
-            if (is_held_out or is_plain) and (share := _share(match)) is not None:
-                found.setdefault(is_held_out, share)
+            if (source := _source(match, is_frame)) and (share := _share(match)) is not None:
+                found.setdefault(source, share)
         if not found:
             return []
-        source: Any = "held_out_text" if True in found else "text"
-        return [Evaluated(t=t, rank=self._rank, step=self._step, accuracy=found[max(found)], source=source)]
+        best = min(found, key=indirectness)
+        return [Evaluated(t=t, rank=self._rank, step=self._step, accuracy=found[best], source=best)]
+
+
+def _source(match: re.Match[str], is_frame: bool) -> AccuracySource | None:
+    """What kind of accuracy was found. It is None for a running figure, one class's, the training's and the best."""
+    line, before = match.string, match.string[: match.start()]
+    if _RUNNING_MEAN.match(line, match.end()) or (match["phrase"] and not _OF_THE_WHOLE.search(match["phrase"])):
+        return None
+    qualifiers = list(_QUALIFIER.finditer(line, 0, match.start("value")))
+    if not qualifiers:
+        return None if is_frame or before.endswith("_") else "text"
+    # In a bar that is itself for evaluating, the figure is only that of the batches so far.
+    is_its_own_name = qualifiers[-1].end() >= match.start() - 1
+    is_held_out = qualifiers[-1]["held_out"] and (is_its_own_name or not is_frame)
+    return "held_out_text" if is_held_out and "best" not in before[-16:] else None
 
 
 def _share(match: re.Match[str]) -> float | None:

@@ -69,7 +69,7 @@ def test_a_script_runs_with_two_ranks_on_each_node(bench, launcher):
     assert counted(bench, trial) == own_count(bench, trial) == (64, 4000)
 
 
-@pytest.mark.parametrize("way", ["fsdp", "scaled", "gan", "phases"])
+@pytest.mark.parametrize("way", ["fsdp", "scaled", "gan", "phases", "compiled"])
 def test_steps_are_counted_in_the_ways_that_people_train(bench, way):
     shutil.copy(Path(__file__).parents[1] / "programs/ways_to_train.py", bench.folder)
     bench.finish(
@@ -81,6 +81,16 @@ def test_steps_are_counted_in_the_ways_that_people_train(bench, way):
     steps = bench.events_of(trial, "step")
     assert (trial["steps"], {step["samples"] for step in steps}) == (20, {16})
     assert steps[0]["loss"] == pytest.approx(float(re.search(r"first loss (\S+)", log_of(bench, trial))[1]))
+
+
+def test_steps_that_a_restart_does_again_count_once(bench):
+    shutil.copy(Path(__file__).parents[1] / "programs/resuming_ddp.py", bench.folder)
+    workload = {"name": "command", "command": "torchrun resuming_ddp.py 120", "nodes": TWO}
+    cut = {"cut": [fault_at_step(25, "blackhole", duration="8s")]}
+    bench.finish(bench.start_run(cut, steps=None, workload=workload, protection="checkpoint"))
+    trial = bench.trials()["cut"]
+    assert (trial["outcome"], trial["steps"], trial["integrity"]) == ("restarted", 120, "identical")
+    assert trial["lost_steps"] == len(bench.events_of(trial, "step")) - 120
 
 
 SERVICE = """

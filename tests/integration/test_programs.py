@@ -1,5 +1,6 @@
 """The workloads by themselves, on loopback in a namespace of their own."""
 
+import importlib
 import json
 import math
 import random
@@ -129,3 +130,22 @@ def test_each_workload_runs_under_plain_torchrun(arguments, wanted):
     argv = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", *arguments]
     done = subprocess.run([*ALONE, *argv], env=ENV, cwd=paths.DATA / "workloads", capture_output=True, text=True)
     assert (done.returncode, done.stdout.count(wanted)) == (0, 2), done.stderr
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        'text,label\n"a, b",Good\nc,bad\nd,Good\ne,bad\n',
+        '\ufeffMy reviews,,\r\nid,Review,Label\r\n1,"a, b",Good\r\n2,c,bad\r\n,,\r\n3,d,good\r\n4,e,BAD\r\n',
+        "label;sentence\nGood;a, b\nbad;c\nGood;d\nbad;e\n",
+        "text\tverdict\na, b\tGood\nc\tbad\nd\tGood\ne\tbad\n",
+    ],
+    ids=["plain", "titled", "semicolons", "tabs"],
+)
+def test_labelled_text_as_spreadsheets_save_it(tmp_path, monkeypatch, table):
+    monkeypatch.syspath_prepend(paths.DATA / "workloads")
+    (tmp_path / "mine.csv").write_bytes(table.encode())
+    assert importlib.import_module("textfiles").labelled_texts(tmp_path) == (
+        ["a, b", "c", "d", "e"],
+        ["Good", "bad"] * 2,
+    )

@@ -16,6 +16,8 @@ if way == "fsdp":
         fully_shard(module)
 else:
     models = [nn.parallel.DistributedDataParallel(model) for model in models]
+if way == "compiled":
+    models = [torch.compile(model, backend="aot_eager") for model in models]
 optimizers = [torch.optim.SGD(model.parameters(), lr=0.01) for model in models]
 # The scale starts so high that the first steps overflow, and are skipped.
 scaler = torch.amp.GradScaler("cpu", init_scale=2.0**127, enabled=way == "scaled")

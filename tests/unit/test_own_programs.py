@@ -17,6 +17,7 @@ from ibtestbed.jobs.base import Rank
 from ibtestbed.jobs.observed import HOOK_MARK
 from ibtestbed.jobs.output import Stream
 from ibtestbed.labs.twin import provider
+from ibtestbed.nodes.hosts import Inventory
 from ibtestbed.store.runfolder import TrialRecord
 from tests.bench import fault
 from tests.memory import MemoryTrial
@@ -68,6 +69,10 @@ def test_a_launcher_for_one_node_is_left_out(launcher):
         ("val acc 81.5, best val acc 90.0", 0.815, "held_out_text"),
         ("epoch 0: {'accuracy': np.float64(0.8), 'f1': 0.7}", 0.8, "text"),
         (" *   Acc@1 69.758 Acc@5 89.078", 0.69758, "text"),
+        ("\rEpoch 2: 100%|##| 9/9 [00:01<00:00, 9it/s, acc=0.99, val_acc=0.75]", 0.75, "held_out_text"),
+        ("\rValidating:  11%|# | 1/9 [00:01<00:08, 1it/s, acc=1]", None, None),
+        ("Test: [ 1/79] Loss 1.2e+00 (1.2e+00) Acc@1  70.31 ( 70.31) Acc@5  89.00 ( 89.00)", None, None),
+        ("Test accuracy of plane: 60%", None, None),
         ("Accuracy of plane : 60 %", None, None),
         ("Train Epoch 1 loss 0.3 acc 0.9", None, None),
         ("Best accuracy: 0.99", None, None),
@@ -75,7 +80,7 @@ def test_a_launcher_for_one_node_is_left_out(launcher):
     ],
 )
 def test_an_accuracy_is_read_from_prose(line, accuracy, source):
-    found = [(report.accuracy, report.source) for report in read(f"{line}\n")]
+    found = [(report.accuracy, report.source) for report in read(f"{line}\n") if report.event == "evaluated"]
     assert found == ([(pytest.approx(accuracy), source)] if source else [])
 
 
@@ -195,12 +200,14 @@ def test_a_missing_venv_is_named(tmp_path):
 def test_a_copy_leaves_out_what_is_not_the_jobs_and_has_a_limit(tmp_path):
     kept = ["a.py", "lib/b.py"]
     left = [".git/config", ".vault", "env/pyvenv.cfg", "runs/1/campaign.resolved.yml", "hosts.yml", "group_vars/all"]
+    left += ["password.txt"]
     for name in kept + left:
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).touch()
     planned = plan(tmp_path)
     lab = provider.describe(planned.topology, None, {})
-    staged = staging.Staging(planned, replace(lab, inventory=replace(lab.inventory, files=(f"{tmp_path}/hosts.yml",))))
+    inventory = Inventory(files=(f"{tmp_path}/hosts.yml",), options=(f"--vault-password-file={tmp_path}/password.txt",))
+    staged = staging.Staging(planned, replace(lab, inventory=inventory))
     assert [file for file in staged.files_to_copy(str(tmp_path)) if file.is_file()] == [
         tmp_path / name for name in kept
     ]

@@ -72,6 +72,8 @@ def test_sockets_keep_to_the_ports_that_have_an_address_on_every_host():
         ("command: torchrun a.py, ranks_per_node: 2", "2", 4),
         ("command: torchrun --nproc-per-node 8 a.py", "1", 4),
         ("command: [sh, -c, 'torchrun --nproc_per_node=gpu a.py']", "1", 4),
+        ("command: [sh, -c, 'cd src && torchrun a.py'], ranks_per_node: 2", "2", 4),
+        ("command: bash launch.sh", None, 4),
         ("command: torchrun a.py", "1", 1),
         ("command: python a.py", None, 1),
     ],

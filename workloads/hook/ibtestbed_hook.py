@@ -47,13 +47,15 @@ def _around(
 ) -> None:
     """Have a function's arguments shown to ``before``, and to ``after``, at each call."""
     original = getattr(owner, name)
+    # torch.compile must call these, and not trace them. Unlike its public twin, this imports the compiler only on use.
+    before, after = (each and torch._disable_dynamo(each) for each in (before, after))
 
     @functools.wraps(original)
     def wrapper(*arguments: Any, **options: Any) -> Any:
-        if before and not torch.compiler.is_compiling():
+        if before:
             before(*arguments, **options)
         result = original(*arguments, **options)
-        if after and not torch.compiler.is_compiling():
+        if after:
             after(*arguments, **options)
         return result
 
