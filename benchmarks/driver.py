@@ -1,17 +1,24 @@
 """Starts the product as a user does."""
 
 import json
+import os
 import subprocess
 import sys
-from collections.abc import Collection, Iterator
+import tempfile
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+
+from rich.console import Console
+from rich.table import Table
 
 from ibtestbed.clock import wait_until
 from ibtestbed.fabric.builtin import DEFAULT, TOPOLOGIES
 from ibtestbed.labs.emulation import holder
 from ibtestbed.labs.twin import provider
 from ibtestbed.nodes.hosts import Lab
+
+Row = tuple[str, str, str, str, str, bool]  # A measure, its figure, the peer's, their ratio, the target, the verdict.
 
 
 def chosen_parts(parts: Collection[str]) -> list[str]:
@@ -20,6 +27,19 @@ def chosen_parts(parts: Collection[str]) -> list[str]:
     if not set(chosen) <= set(parts):
         sys.exit(f"Name some of these parts, or none to measure them all: {', '.join(parts)}.")
     return chosen
+
+
+def measure_parts(parts: Mapping[str, Callable[[Path], list[Row]]], peer: str) -> None:
+    """Measure the chosen parts in a state folder of their own, and print their table."""
+    table = Table("Measure", "ibtestbed", peer, "Ratio", "Target", "Met", caption=f"{os.cpu_count()} cores")
+    chosen = chosen_parts(parts)
+    with tempfile.TemporaryDirectory() as work:
+        os.environ["IBTESTBED_HOME"] = f"{work}/home"
+        for name in chosen:
+            print(f"Measuring {name}...", flush=True)
+            for *cells, is_met in parts[name](Path(work)):
+                table.add_row(*map(str, cells), "yes" if is_met else "NO")
+    Console().print(table)
 
 
 def ibtestbed(*arguments: object) -> "subprocess.Popen[bytes]":

@@ -4,21 +4,16 @@ The arguments may name some of the parts: load, start. With none, both are measu
 """
 
 import json
-import os
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 from statistics import median
 from typing import Any
 
 import numpy as np
-from driver import chosen_parts, ibtestbed, sweeping_twin
-from rich.console import Console
-from rich.table import Table
+from driver import Row, ibtestbed, measure_parts, sweeping_twin
 
 RATE, DURATION_S, RUNS, TRIALS = 200, 20, 3, 3
-Row = tuple[str, str, str, str, str, bool]
 
 # It answers after 20 ms, so that requests overlap, and writes down when each one came.
 SERVER = """
@@ -104,17 +99,5 @@ def measure_start(work: Path) -> list[Row]:
 PARTS = {"load": measure_load, "start": measure_start}
 
 
-def main() -> None:
-    table = Table("Measure", "ibtestbed", "Beside", "Ratio", "Target", "Met", caption=f"{os.cpu_count()} cores")
-    parts = chosen_parts(PARTS)
-    with tempfile.TemporaryDirectory() as work:
-        os.environ["IBTESTBED_HOME"] = f"{work}/home"
-        for name in parts:
-            print(f"Measuring {name}...", flush=True)
-            for *cells, is_met in PARTS[name](Path(work)):
-                table.add_row(*map(str, cells), "yes" if is_met else "NO")
-    Console().print(table)
-
-
 if __name__ == "__main__":
-    main()
+    measure_parts(PARTS, "Beside")

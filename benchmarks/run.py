@@ -9,7 +9,6 @@ The arguments may name some of the parts: start, memory, faults, schedules, step
 import json
 import os
 import subprocess
-import tempfile
 import time
 from itertools import pairwise
 from pathlib import Path
@@ -20,9 +19,7 @@ import numpy as np
 import overhead
 import psutil
 import schedules
-from driver import chosen_parts, ibtestbed, start_run, sweeping_twin, under_load
-from rich.console import Console
-from rich.table import Table
+from driver import Row, ibtestbed, measure_parts, start_run, sweeping_twin, under_load
 
 from ibtestbed.nodes.ansible import Ansible
 from ibtestbed.nodes.hosts import Lab
@@ -36,8 +33,6 @@ SCENARIOS: dict[str, dict[str, str]] = {
     "busiest": {"kind": "link_down", "target": "busiest"},
     "loss": {"kind": "packet_loss", "target": "node1", "rate": "1%"},
 }
-
-Row = tuple[str, str, str, str, str, bool]
 
 
 def twin_up_s() -> float:
@@ -173,17 +168,5 @@ PARTS = {
 }
 
 
-def main() -> None:
-    table = Table("Measure", "ibtestbed", "Plain", "Ratio", "Target", "Met", caption=f"{os.cpu_count()} cores")
-    parts = chosen_parts(PARTS)
-    with tempfile.TemporaryDirectory() as work:
-        os.environ["IBTESTBED_HOME"] = f"{work}/home"
-        for name in parts:
-            print(f"Measuring {name}...", flush=True)
-            for *cells, is_met in PARTS[name](Path(work)):
-                table.add_row(*map(str, cells), "yes" if is_met else "NO")
-    Console().print(table)
-
-
 if __name__ == "__main__":
-    main()
+    measure_parts(PARTS, "Plain")

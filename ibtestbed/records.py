@@ -225,7 +225,7 @@ class TierScored(Timed):
     event: Literal["tier_scored"] = "tier_scored"
     rank: int
     tier: str
-    tier_accuracy: float
+    tier_accuracy: float | None = None  # It is None if the tier never answered.
 
 
 def number_of(progress: StepFinished | RequestEnded) -> int:

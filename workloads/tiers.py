@@ -30,8 +30,7 @@ class Device(Client):
     def close(self) -> None:
         super().close()
         for tier, rights in zip(self._options.tiers, self._rights):
-            if rights:
-                report(tier=tier["name"], tier_accuracy=sum(rights) / len(rights))
+            report(tier=tier["name"], tier_accuracy=sum(rights) / len(rights) if rights else None)
 
     async def _route(self, request: Request, closing: float) -> None:
         """A request that falls back has waited for the better answer until its deadline, and that is its latency."""

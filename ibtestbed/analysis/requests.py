@@ -66,7 +66,7 @@ class Requests:
         longer = (each for each in written if _tokens(each) > 1)
         gaps = [((each.latency_s or 0) - (each.first_token_s or 0)) / (_tokens(each) - 1) for each in longer]
         taken = Counter(each.tier for each in self.answers.values() if each.tier)
-        accuracies = {each.tier: each.tier_accuracy for each in tiers}
+        accuracies = {each.tier: each.tier_accuracy for each in tiers}  # A job that died has told none.
         return RequestSummary(
             due=len(self.due),
             timely=int(self.is_timely.sum()),

@@ -146,8 +146,16 @@ def _on_deaths(trials: Sequence[TrialSummary], plan: Plan) -> Iterator[Advice]:
         yield Advice(text, _titles(own))
 
 
+def _has_fallen_back(trial: TrialSummary) -> bool:
+    return any(tier.taken for tier in trial.requests.tiers[:-1]) if trial.requests else False
+
+
 def _on_silence(summary: Summary, trials: Sequence[TrialSummary]) -> Iterator[Advice]:
-    if own := [trial for trial in trials if trial.finished and trial.integrity == "diverged"]:
+    diverged = [trial for trial in trials if trial.finished and trial.integrity == "diverged"]
+    if own := list(filter(_has_fallen_back, diverged)):
+        text = "The service stayed available by falling back to smaller models. Watch which tier its answers come from."
+        yield Advice(text, _titles(own))
+    if own := [trial for trial in diverged if not _has_fallen_back(trial)]:
         text = "The job finished with a wrong result, and raised no error. Only a check of its output would tell."
         yield Advice(text, _titles(own))
 

@@ -248,7 +248,7 @@ def _requests(trials: list[TrialSummary]) -> Iterator[str]:
             taken.update({tier.name: tier.taken for tier in each.tiers})
         if taken.total():
             shares = ", ".join(f"{count / taken.total():.0%} from {name}" for name, count in taken.items())
-            yield f"Of the answers that were taken, {shares}."
+            yield f"The answers came {shares}."
         if shares_right := values(timed(trials), "timely_accuracy"):
             yield f"{show_share(median(shares_right))} of the requests were answered rightly and in time."
 

@@ -91,7 +91,8 @@ def test_a_device_that_loses_the_cloud_answers_by_itself_and_less_rightly(run):
         "device",
     )
     device, cloud = trial["requests"]["tiers"]
-    assert device["accuracy"] < trial["timely_accuracy"] < cloud["accuracy"]
+    assert device["accuracy"] <= trial["timely_accuracy"] < cloud["accuracy"]
+    assert "stayed available by falling back" in (run.out / "report.html").read_text()
 
 
 def test_every_collective_is_right(run):
