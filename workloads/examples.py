@@ -25,6 +25,8 @@ from torch import Tensor
 CONTEXT = 32  # Bytes of text.
 _MOST_HELD_OUT = 128  # Passages.
 _IMAGE_SIDE = 32
+_LABEL_HEADINGS = ("label", "labels", "target", "class")
+_ROW_NUMBERS = ("", "id", "index", "unnamed: 0")
 
 
 @dataclass(frozen=True)
@@ -71,9 +73,14 @@ def passages(tokens: Tensor, length: int, vocabulary: int, about_held_out: int) 
     return Examples(every[:, :-1], every[:, 1:], tests[:, :-1], tests[:, 1:], vocabulary)
 
 
+def _has_images(path: Path) -> bool:
+    """A table may lie beside the classes' folders."""
+    return not textfiles.has_tables(path) or images.has_classes(path)
+
+
 def of_numbers(path: Path | None, image_side: int | None) -> Examples:
     """The rows of a table, or the pixels of images in grey, scaled to at most 1."""
-    if path and not textfiles.has_tables(path):
+    if path and _has_images(path):
         pixels, names, held_out = images.read(path, image_side or _IMAGE_SIDE, "L")
         return split(torch.from_numpy(pixels) / 255, names, path, held_out)
     features, names = _rows(path) if path else digits()
@@ -83,7 +90,7 @@ def of_numbers(path: Path | None, image_side: int | None) -> Examples:
 
 def of_images(path: Path | None, side: int | None) -> Examples:
     """Images in colour, or a table whose rows are square images in grey."""
-    if path and not textfiles.has_tables(path):
+    if path and _has_images(path):
         side = side or _IMAGE_SIDE
         pixels, names, held_out = images.read(path, side, "RGB")
         return replace(split(torch.from_numpy(pixels), names, path, held_out), picture=Picture(3, side, 255))
@@ -120,33 +127,38 @@ def digits() -> tuple[NDArray[np.float64], list[str]]:
 
 
 def _rows(folder: Path) -> tuple[NDArray[np.float64], list[str]]:
-    """The features and labels in a folder's tables. The label is in the column of that name, or else in the last."""
+    """The features and labels in a folder's tables. The label is in the column that is named so, or the last."""
     features: list[list[float]] = []
     labels = []
-    headings = set()
+    headings, columns = set(), 0
     for file, content in textfiles.read(folder, textfiles.TABLES).items():
         rows = textfiles.cells_of(file, content)
         heading = [cell.lower() for cell in rows[0][1]] if rows else []
-        column = heading.index("label") if "label" in heading else -1
         has_heading = "label" in heading or (len(heading) > 1 and all(math.isnan(_number(c)) for c in heading[:-1]))
+        named = (heading.index(name) for name in _LABEL_HEADINGS if has_heading and name in heading)
+        column = next(named, len(heading) - 1)
+        # Rows are often sorted by their labels, which a column that counts them would give away.
+        unused = {column, *(place for place, name in enumerate(heading) if has_heading and name in _ROW_NUMBERS)}
         headings |= {tuple(heading)} if has_heading else set()
         if len(headings) > 1:
             refuse(f"{file} has other columns than the files before it, or has them in another order")
         for line, cells in rows[has_heading:]:
             if len(cells) < 2:
                 refuse(f"{file}, line {line}: a row needs numbers and a label, with commas between them")
-            if len(cells) != (columns := len(features[0]) + 1 if features else len(heading)):
+            if len(cells) != (columns := columns or len(heading)):
                 refuse(f"{file}, line {line}: {len(cells)} columns, where the rows before it have {columns}")
-            labels.append(cells.pop(column))
+            labels.append(textfiles.checked_label(cells[column], file, line))
+            cells = [cell for place, cell in enumerate(cells) if place not in unused]
             if bad := [cell for cell in cells if not math.isfinite(_number(cell))]:
                 hint = "; write decimals with a point, and no other separator" * ("," in bad[0])
                 hint = hint or "; text needs a Hugging Face model" * (" " in bad[0])
                 refuse(f"{file}, line {line}: {bad[0][:60]!r} is not a number{hint}")
-            if not labels[-1]:
-                refuse(f"{file}, line {line}: the label is empty")
             features.append(list(map(float, cells)))
-    if not features:
-        refuse(f"the tables of {folder} have no rows")
+    if not features or not features[0]:
+        refuse(f"the tables of {folder} have no rows with numbers")
+    if len(set(labels)) > len(labels) / 2:
+        taken = f"the column {heading[column]!r}" if has_heading else "the last column"
+        refuse(f"{file} has no label: the values of {taken} hardly repeat. Name the labels' column `label`")
     return np.array(features), labels
 
 

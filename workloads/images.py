@@ -17,7 +17,8 @@ def read(folder: Path, side: int, mode: str) -> tuple[NDArray[np.uint8], list[st
     """Each image as a row of pixels, its label, and whether it is held out, if the folder says so of any."""
     parts = {each.name.lower(): each for each in _folders(folder)}
     training = next((parts[name] for name in _TRAINING if name in parts), None)
-    held_out = next((parts[name] for name in _HELD_OUT if name in parts), None) if training else None
+    labelled = (parts[name] for name in _HELD_OUT if name in parts and _folders(parts[name]))  # A contest's has none.
+    held_out = next(labelled, None) if training else None
     learnt, tests = _labelled(training or folder), _labelled(held_out) if held_out else []
     if strangers := {label for _, label in tests} - {label for _, label in learnt}:
         refuse(f"{held_out} has the class {min(strangers)!r}, which {training} lacks")
@@ -29,6 +30,12 @@ def read(folder: Path, side: int, mode: str) -> tuple[NDArray[np.uint8], list[st
     for row, (file, _) in zip(pixels, files):
         row[:] = _pixels(file, side, mode)
     return pixels, [label for _, label in files], [False] * len(learnt) + [True] * len(tests) if tests else []
+
+
+def has_classes(folder: Path) -> bool:
+    """Whether it has a folder of images for training, or several for classes."""
+    with_images = [each.name.lower() for each in _folders(folder) if _images_within(each)]
+    return len(with_images) > 1 or any(name in _TRAINING for name in with_images)
 
 
 def _is_shown(path: Path) -> bool:

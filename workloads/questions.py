@@ -49,8 +49,10 @@ class Questions:
     def read(self, number: int, response: HTTPResponse, due: float, limit_s: float) -> dict[str, object]:
         """What to report of an answer. Raises BadAnswerError for one that is an error, or is cut short."""
         if not 200 <= response.status < 300:
-            said = in_one_line(response.read(2000).decode(errors="replace"))[:200]
-            raise BadAnswerError(f"HTTP {response.status} {response.reason}: {said}", response.status)
+            said = f"HTTP {response.status} {response.reason}, to {self.method} {self.path}"
+            if response.headers.get_content_type() != "text/html":
+                said += f": {response.read(200).decode(errors='replace')}"
+            raise BadAnswerError(said, response.status)
         told: dict[str, object] = {}
         if response.headers.get_content_type() == "text/event-stream":
             text, told = _read_stream(response, due, limit_s)
@@ -112,8 +114,21 @@ def _read_whole(response: HTTPResponse, until: float) -> str:
             raise BadAnswerError("the answer did not end")
     if response.length:
         raise BadAnswerError("the answer was cut short")
-    choice = _first_choice(_as_object(bytes(data)))
-    return _text_of(choice) if choice else data.decode(errors="replace")
+    if choice := _first_choice(_as_object(bytes(data))):
+        return _text_of(choice)
+    try:
+        return " ".join(_words_in(json.loads(data)))
+    except (ValueError, RecursionError):
+        return data.decode(errors="replace")
+
+
+def _words_in(value: object) -> list[str]:
+    """The texts and whole numbers among JSON's values. Its keys are left out, since scores may be listed by label."""
+    if isinstance(value, dict):
+        value = [value["label"]] if "label" in value else list(value.values())
+    if isinstance(value, list):
+        return [word for each in value for word in _words_in(each)]
+    return [str(value)] if isinstance(value, (str, int)) else []
 
 
 def _read_stream(response: HTTPResponse, due: float, limit_s: float) -> tuple[str, dict[str, object]]:

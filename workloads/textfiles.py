@@ -15,6 +15,7 @@ from runtime import refuse
 
 MOST_BYTES = 256 * 2**20
 _MOST_TITLE_ROWS = 10
+_MISSING = ("NA", "N/A", "#N/A", "NaN", "nan", "NULL", "null")
 TABLES = (".csv", ".tsv")
 _LABEL_HEADINGS = ("label", "labels", "class", "category", "target", "sentiment")
 _TEXT_HEADINGS = ("text", "sentence", "prompt", "review", "content", "question")
@@ -57,14 +58,23 @@ def labelled_texts(path: Path, needs_labels: bool = True) -> tuple[list[str], li
             found = ", ".join(repr(cell[:30]) for cell in rows[0][1][:8])
             refuse(f"{file} has no label: its first row is {found}, and one column must be named `label`")
         for line, cells in rows[has_heading:]:
-            if not cells[text_column] or (label_column is not None and not cells[label_column]):
-                refuse(f"{file}, line {line}: the {'label' if cells[text_column] else 'text'} is empty")
+            if not cells[text_column]:
+                refuse(f"{file}, line {line}: the text is empty")
             texts.append(cells[text_column])
             if label_column is not None:
-                labels.append(spellings.setdefault(cells[label_column].casefold(), cells[label_column]))
+                label = checked_label(cells[label_column], file, line)
+                labels.append(spellings.setdefault(label.casefold(), label))
     if not texts:
         refuse(f"the tables of {path} have no rows")
     return texts, labels if len(labels) == len(texts) else []
+
+
+def checked_label(label: str, file: Path, line: int) -> str:
+    if not label:
+        refuse(f"{file}, line {line}: the label is empty")
+    if label in _MISSING:
+        refuse(f"{file}, line {line}: {label!r} stands for no label; remove the row, or if it is a class, rename that")
+    return label
 
 
 def _from_heading(rows: Rows) -> Rows:

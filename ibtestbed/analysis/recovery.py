@@ -74,7 +74,7 @@ class _ByDeadline:
     def __init__(self, own: Requests, baseline: Requests, origin: float) -> None:
         self._own = own
         self._due_s = own.due - origin
-        was_late = (~baseline.is_timely).astype(np.float64)
+        was_late = (~baseline.is_well).astype(np.float64)
         self._allowed = float(np.clip(2 * was_late.mean(), _LEAST_LATE_SHARE, _MOST_LATE_SHARE))
         self._tolerance = _worst_lag(was_late - self._allowed)
 
@@ -84,7 +84,7 @@ class _ByDeadline:
         chosen = (last_chance_s > start_s) & (last_chance_s <= until_s)
         next_due_s = np.append(self._due_s[1:], self._due_s[-1])
         ends_s = np.where(next_due_s > start_s, next_due_s, last_chance_s)
-        excess = (~self._own.is_timely[chosen]).astype(np.float64) - self._allowed
+        excess = (~self._own.is_well[chosen]).astype(np.float64) - self._allowed
         return _Stretch(self._due_s[chosen], ends_s[chosen], excess, np.zeros(len(excess), bool), self._tolerance)
 
 

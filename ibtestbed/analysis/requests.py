@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from ibtestbed.analysis.summary import Latency, RequestSummary, TierSummary
 from ibtestbed.analysis.work import Floats
+from ibtestbed.jobs.base import Load
 from ibtestbed.records import RequestEnded, TierScored
 
 DueTimes = Mapping[int, float]  # When each request fell due, by its number, on the run's clock.
@@ -20,17 +21,16 @@ class Requests:
         self,
         due: DueTimes,
         reports: Mapping[int, RequestEnded],
+        load: Load,
         *,
-        deadline_s: float,
-        rate_per_s: float | None,
         is_judged: bool,
     ) -> None:
         """With ``is_judged``, an answer says whether it was right. With no rate, the mean is worked out."""
         self.numbers = sorted(due, key=due.__getitem__)
         self.due: Floats = np.array([due[number] for number in self.numbers])
         span_s = float(self.due[-1] - self.due[0])
-        self.rate_per_s = rate_per_s or ((len(due) - 1) / span_s if span_s else 0.0)
-        self.deadline_s, self.is_judged = deadline_s, is_judged
+        self.rate_per_s = load.rate_per_s or ((len(due) - 1) / span_s if span_s else 0.0)
+        self.deadline_s, self.is_judged = load.deadline_s, is_judged
         self.answers = {number: each for number, each in reports.items() if each.latency_s is not None}
         self._retried = sum(each.tries > 1 for each in reports.values())
         answers = [self.answers.get(number) for number in self.numbers]
@@ -39,6 +39,8 @@ class Requests:
         self.is_wrong: NDArray[np.bool_] = np.array([bool(each and each.right is False) for each in answers])
         self.is_lost = np.isinf(self.latency_s)
         self.is_timely: NDArray[np.bool_] = self.latency_s <= self.deadline_s
+        has_fallen_back = np.array([bool(each and each.tier != load.best_tier) for each in answers])
+        self.is_well: NDArray[np.bool_] = self.is_timely & ~has_fallen_back
         order = np.argsort(self.due + self.latency_s)[: len(self.answers)]
         self.finished: Floats = (self.due + self.latency_s)[order]
         self.samples: Floats = self.is_timely[order][1:].astype(float)

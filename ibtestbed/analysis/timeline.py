@@ -243,7 +243,7 @@ class Timeline:
         if not due:
             return None
         is_judged = any(each.right is not None for each in reports.values()) or bool(baseline and baseline.is_judged)
-        return Requests(due, reports, deadline_s=load.deadline_s, rate_per_s=load.rate_per_s, is_judged=is_judged)
+        return Requests(due, reports, load, is_judged=is_judged)
 
     def _end(self, exits: list[RankExited], completed: bool) -> float:
         """When the job did its last work, or else when it died, on the run's clock."""
@@ -314,6 +314,7 @@ def describe_transport(job: Job, events: Sequence[Event]) -> Transport:
         elif isinstance(event, records.Completed):
             completions.update(event.completions)
     timeout, count = job.ib_timeout, job.retry_count
+    interfaces = sorted(carried) if job.rails > 1 and not fallback else [name for name, _ in carried.most_common(1)]
     return Transport(
         path=job.path,
         emulated=is_emulated,
@@ -323,7 +324,7 @@ def describe_transport(job: Job, events: Sequence[Event]) -> Transport:
         retry_budget_s=budget_s(timeout, count) if timeout and count is not None else None,
         backend=backend,
         network=network,
-        interface=carried.most_common(1)[0][0] if carried and is_tcp else None,
+        interface=",".join(interfaces) if carried and is_tcp else None,
         fallback=fallback,
         hw_counters=dict(sorted(hw_counters.items())),
         completions=dict(sorted(completions.items())),

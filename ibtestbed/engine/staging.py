@@ -40,7 +40,7 @@ if sys.version_info < (3, 9):
     sys.exit("it is Python %d.%d, and 3.9 or later is needed" % sys.version_info[:2])
 for name in sys.argv[1].split():
     if not importlib.util.find_spec(name):
-        sys.exit("it has no " + name + ", which the built-in workloads need")
+        sys.exit("it has no " + name + ", which the workload needs")
 print(sys.executable)
 """
 _UNPACK = """
@@ -117,10 +117,10 @@ class Staging:
 
     def _find_pythons(self) -> dict[tuple[str, str], str]:
         wanted = {(name, job.python) for job in self.jobs if job.python for name in job.nodes}
-        with_torch = {job.python for job in self.jobs if workload_of(job).imports_torch}
 
         def find(name: str, python: str) -> str:
-            packages = "torch numpy" if python in with_torch else ""
+            needed = {each for job in self.jobs if job.python == python for each in workload_of(job).packages()}
+            packages = " ".join(sorted(needed, reverse=True))
             argv = ["sh", "-c", _FIND_PYTHON, "sh", python, _DESCRIBE_PYTHON, packages]
             answer = self._shell(self._lab.hosts[name]).run(argv)
             if answer.code:

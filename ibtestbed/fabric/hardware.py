@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Annotated
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from ibtestbed.fabric.builtin import is_built_in
 from ibtestbed.fabric.topology import Topology, gigabits
@@ -23,8 +23,14 @@ def _of_a_link(rate_bps: float) -> float:
     return rate_bps
 
 
+def _by_speed(value: object) -> object:
+    """A link is also known by its speed, such as NDR."""
+    named = {rate.removeprefix("4x"): rate_bps for rate_bps, rate in _RATES.items()}
+    return show_bandwidth(named[name]) if (name := str(value).strip().upper()) in named else value
+
+
 class Hardware(Section):
-    link_rate: Annotated[Bandwidth, AfterValidator(_of_a_link)] | None = None
+    link_rate: Annotated[Bandwidth, AfterValidator(_of_a_link), BeforeValidator(_by_speed)] | None = None
     slowdown: Annotated[int, Field(ge=1, le=100_000)] = DEFAULT_SLOWDOWN
 
     def applied_to(self, topology: Topology, source: str) -> Topology:

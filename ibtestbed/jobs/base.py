@@ -102,6 +102,7 @@ class Load:
     rate_per_s: float | None  # It is None, like the duration, for a program that makes its own requests.
     deadline_s: float
     duration_s: float | None
+    best_tier: str | None = None  # A service in tiers is well only while its answers are this one's.
 
 
 @dataclass(frozen=True)
@@ -212,6 +213,10 @@ class Workload(Section):
     def probe(self) -> Program | None:
         """A program that loads its model and data in one process, and exits with ``refusal_code`` if it cannot."""
         return None
+
+    def packages(self) -> set[str]:
+        """The packages that its Python is known to need."""
+        return {"torch", "numpy"} if self.imports_torch else set()
 
     def hub_models(self) -> set[str]:
         """The models that its ranks load from Hugging Face."""

@@ -228,7 +228,8 @@ class Infer(WithModel):
 
     def load(self) -> Load:
         rate, deadline = (20.0, 0.5) if set(self.models()) <= set(SMALL_MODELS) else (0.25, 5.0)
-        return Load(self.rate or rate, self.deadline or deadline, self.duration)
+        best_tier = self._tiers()[-1].name if self.mode == "tiers" else None
+        return Load(self.rate or rate, self.deadline or deadline, self.duration, best_tier)
 
     def count(self) -> int:
         return math.ceil(round((self.load().rate_per_s or 0.0) * self.duration, 6))

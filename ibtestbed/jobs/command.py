@@ -108,6 +108,9 @@ class Command(Workload):
     def files(self) -> list[str]:
         return launchline.files_named(self.command or ())
 
+    def packages(self) -> set[str]:
+        return {"torch"} if self._starts_its_workers else set()
+
     def load(self) -> Load | None:
         return Load(None, self.deadline, None) if self.deadline else None
 

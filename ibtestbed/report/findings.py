@@ -273,7 +273,7 @@ def _times(count: float) -> str:
 
 def _baseline(trials: list[TrialSummary], unit: str) -> Iterator[str]:
     if (accuracies := values(trials, "accuracy")) and not trials[0].collectives:
-        yield f"Its held-out accuracy was {show_share(median(accuracies))}."
+        yield f"Its {'' if trials[0].requests else 'held-out '}accuracy was {show_share(median(accuracies))}."
     tiers = (tier for trial in trials if trial.requests for tier in trial.requests.tiers if tier.accuracy is not None)
     if scores := grouped(tiers, attrgetter("name")):
         each = (f"{name} {show_share(median(tier.accuracy or 0.0 for tier in own))}" for name, own in scores.items())
@@ -344,6 +344,8 @@ def _recoveries(trials: list[TrialSummary], of_all: int) -> Iterator[str]:
             time = ("a median of " if len(alike) > 1 else "") + show_seconds(median(values(alike, "recovery_s")))
             early = ", with the fault still in place" if all(map(_recovered_in_place, alike)) else ""
             well = "on time again" if serves else "back at its usual pace"
+            if alike[0].requests and alike[0].requests.tiers:
+                well = "on time from its best tier again"
             yield f"It recovered{some}: it was {well} {time} after the injection{early}, and stayed so."
         elif status == "unaffected":
             well = "It was as timely as" if serves else "It kept the pace of"

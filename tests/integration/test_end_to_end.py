@@ -92,6 +92,7 @@ def test_a_device_that_loses_the_cloud_answers_by_itself_and_less_rightly(run):
     )
     device, cloud = trial["requests"]["tiers"]
     assert device["accuracy"] <= trial["timely_accuracy"] < cloud["accuracy"]
+    assert trial["recovery_status"] == "censored"
     assert "stayed available by falling back" in (run.out / "report.html").read_text()
 
 

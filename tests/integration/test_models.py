@@ -118,6 +118,14 @@ def test_what_cannot_load_is_refused_by_validate(bench):
     assert "cannot load ./empty" in refusal(model="./empty")
 
 
+def test_a_contests_layout_is_taken_as_it_comes(bench):
+    write_images(bench.folder / "contest/train", 5)
+    (bench.folder / "contest/test").mkdir()
+    Image.new("RGB", (9, 9)).save(bench.folder / "contest/test/0.png")
+    bench.write("contest/sample_submission.csv", "id,label\n0,green\n")
+    assert "is valid" in bench.call("validate", bench.write_campaign({}, workload={"model": "cnn", "data": "contest"}))
+
+
 def test_validate_warns_that_a_large_model_is_slow_on_slowed_links(bench):
     said = bench.call("validate", bench.write_campaign({}, workload={"model": "resnet-50"}))
     assert "lower `hardware.slowdown`" in " ".join(said.split())

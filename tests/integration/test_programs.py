@@ -87,6 +87,7 @@ def test_a_users_table_as_spreadsheets_save_it(run, tmp_path):
         table(),
         f"\ufeffa,b,kind\n{table()},,\n\n".replace("\n", ",\r\n").replace(",", ";"),
         f"Label,1,2\n{moved}",
+        ",target,a,b\n" + "".join(f"{number},{line}\n" for number, line in enumerate(moved.splitlines())),
     ]:
         (tmp_path / "mine.CSV").write_bytes(text.encode())
         results.append(merged(run(1, "train", "--steps=30", "--data", tmp_path)[0]))
@@ -101,11 +102,13 @@ def test_a_users_table_as_spreadsheets_save_it(run, tmp_path):
         (f"{table()}1,oops,cat".encode(), "mlp", "line 81: 'oops' is not a number"),
         (f"{table()}1,cat".encode(), "mlp", "line 81: 2 columns"),
         (f"{table()}1,2,cow".encode(), "mlp", "'cow' has 1"),
+        (f"{table()}1,2,NA".encode(), "mlp", "line 81: 'NA' stands for no label"),
+        (b"a,b\n1,0.1\n2,0.2\n3,0.3\n", "mlp", "has no label: the values of the column 'b' hardly repeat"),
         (table().encode("utf-16"), "mlp", "not in UTF-8"),
         (table().encode(), "cnn", "square image"),
         (b"text,label\nhello,a\n", "gpt", "too little text"),
     ],
-    ids=range(7),
+    ids=range(9),
 )
 def test_bad_data_is_refused_with_its_place(run, tmp_path, content, model, message):
     (tmp_path / "mine.csv").write_bytes(content)

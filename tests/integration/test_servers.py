@@ -31,6 +31,19 @@ class Handler(http.server.BaseHTTPRequestHandler):
 
 http.server.ThreadingHTTPServer((sys.argv[1], int(sys.argv[2])), Handler).serve_forever()
 """
+CLASSIFIER = """
+import http.server, json, sys
+
+class Handler(http.server.BaseHTTPRequestHandler):
+    def do_POST(self):
+        text = json.loads(self.rfile.read(int(self.headers["Content-Length"])))["input"]
+        answer = {"scores": {"negative": 0.5, "positive": 0.5}, "verdict": "positive" if "good" in text else "negative"}
+        self.send_response(200)
+        self.end_headers()
+        self.wfile.write(json.dumps(answer).encode())
+
+http.server.HTTPServer(("", int(sys.argv[1])), Handler).serve_forever()
+"""
 
 
 def start(bench, scenarios=(), **workload):
@@ -63,6 +76,13 @@ def test_a_stream_that_fails_is_lost_and_an_answer_is_judged_by_its_label(bench)
     assert [fate[1:] for fate in fates] == [(True, 3), (False, 3), *[(None, None)] * 3, (True, 3)] * 2
     for rank in (1, 2):
         assert "POST /v1/chat/completions" in (bench.out / f"trials/{trial['id']}/logs/rank{rank}.log").read_text()
+
+
+def test_a_classifier_of_the_users_own_is_judged_by_its_answer_and_not_by_the_names_of_its_scores(bench):
+    command = f"{bench.write('classifier.py', CLASSIFIER)} {{port}}"
+    data = bench.write("prompts.csv", 'text,label\n"so ""good""",positive\nbad,negative\n')
+    bench.finish(start(bench, command=command, body='{"input": "{prompt}"}', data=data, rate=4, duration="1s"))
+    assert bench.trials()["baseline"]["accuracy"] == 1
 
 
 @pytest.mark.parametrize(

@@ -190,6 +190,8 @@ def test_a_venv_is_found_from_the_jobs_folder_and_gets_a_fork_server_of_its_own(
     built_in = load(b"name: t\nworkload: {python: my env}", "t.yml", home=str(tmp_path)).plan
     with pytest.raises(InputError, match="my env, cannot be used: it has no torch"):
         stage(built_in)
+    with pytest.raises(InputError, match="it has no torch"):
+        stage(plan(tmp_path, python="my env", command="torchrun -m a"))
 
 
 def test_a_missing_venv_is_named(tmp_path):

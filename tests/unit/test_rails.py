@@ -105,9 +105,7 @@ def test_on_gpus_a_built_in_job_dies_at_its_timeout_and_a_users_is_given_the_wat
 
 def test_a_share_of_a_link_follows_the_hardware():
     fault = "{kind: bandwidth_limit, target: node1/mlx5_0, rate: 10%, at: 1s, duration: 1s}"
-    planned = plan(
-        "{}", f"hardware: {{link_rate: 400Gb/s, slowdown: 400}}\nscenarios: [{{name: s, faults: [{fault}]}}]"
-    )
+    planned = plan("{}", f"hardware: {{link_rate: ndr, slowdown: 400}}\nscenarios: [{{name: s, faults: [{fault}]}}]")
     topology = planned.topology
     assert (topology.rate_gbps, topology.slowdown, set(map(topology.rate, topology.cables))) == (400, 400, {"4xNDR"})
     assert planned.trials[1].faults[0].sites[0].details["rate_bps"] == 100e6

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from ibtestbed_steps import Counter
+from torch._compile import _disable_dynamo
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 _TASKS = os.environ.get("IBTESTBED_HOOK", "").split(",")
@@ -48,7 +49,7 @@ def _around(
     """Have a function's arguments shown to ``before``, and to ``after``, at each call."""
     original = getattr(owner, name)
     # torch.compile must call these, and not trace them. Unlike its public twin, this imports the compiler only on use.
-    before, after = (each and torch._disable_dynamo(each) for each in (before, after))
+    before, after = (each and _disable_dynamo(each) for each in (before, after))
 
     @functools.wraps(original)
     def wrapper(*arguments: Any, **options: Any) -> Any:
