@@ -1,6 +1,9 @@
 """Whether a fault met the job's traffic, and for how long it cut the job off."""
 
 from collections.abc import Iterable, Sequence
+from math import ceil
+
+import numpy as np
 
 from ibtestbed.analysis.summary import RetryLine, TrialSummary
 from ibtestbed.analysis.timeline import FaultHistory, Timeline, Traffic
@@ -12,6 +15,7 @@ from ibtestbed.protections import moves_traffic
 Route = list[Port] | None  # It is None where there is no route.
 
 LOOK_BACK_S = 1.0
+_MOST_SPANS = 20
 # A cable is busy above this share of the job's peak rate. Management packets put a little traffic on every cable.
 _LEAST_SHARE = 0.05
 
@@ -45,7 +49,7 @@ def cables_on(paths: Iterable[Route], topology: Topology) -> set[Cable]:
 
 
 def is_exposed(timeline: Timeline, fault: FaultHistory) -> bool | None:
-    """Whether a cable of the fault carried the job's data or its acknowledgements, just before or during.
+    """Whether a cable of the fault carried the job's data or its acknowledgements, in the step before or during.
 
     It is None where the counters are lacking, or cannot tell the job from management packets.
     """
@@ -53,7 +57,7 @@ def is_exposed(timeline: Timeline, fault: FaultHistory) -> bool | None:
         return False
     started_s, last_s = fault.phases_s["started"], fault.last_moment_s
     topology, least = timeline.topology, _LEAST_SHARE * _peak_rate(timeline)
-    for start_s, end_s in [(started_s - LOOK_BACK_S, started_s), (started_s, last_s)]:
+    for start_s, end_s in [*_spans_before(timeline, started_s), (started_s, last_s)]:
         busy = {cable for cable, traffic in timeline.traffic.items() if traffic.rate(start_s, end_s) > least}
         paths = job_paths(timeline, end_s)
         for (source, to), path in paths.items():
@@ -62,6 +66,14 @@ def is_exposed(timeline: Timeline, fault: FaultHistory) -> bool | None:
             if path and cables_on([path], topology) <= busy and not both_ways.isdisjoint(fault.cables):
                 return True if _has_shown_traffic(timeline) else None
     return None if timeline.record.counters_damage or not timeline.traffic else False
+
+
+def _spans_before(timeline: Timeline, at_s: float) -> list[tuple[float, float]]:
+    """The last second, or spans that cover a whole step. A job with long steps may send in only a part of each."""
+    times_s = timeline.progress.step_times_s
+    step_s = float(np.median(times_s)) if len(times_s) else timeline.origin - timeline.launched
+    span_s = max(LOOK_BACK_S, step_s / _MOST_SPANS)
+    return [(at_s - (place + 1) * span_s, at_s - place * span_s) for place in range(max(1, ceil(step_s / span_s)))]
 
 
 def _has_shown_traffic(timeline: Timeline) -> bool:

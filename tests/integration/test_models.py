@@ -71,7 +71,7 @@ def test_a_hugging_face_model_trains_through_a_cut_to_its_baselines_weights(benc
         LANGUAGE: {"sequence_length": 16},
         IMAGES: {"data": write_images(bench.folder / "pictures"), "image_size": 64},
     }[model]
-    cut = {"cut": [fault_at_step(1, duration="10s")]}  # A short one might fall between two steps' traffic.
+    cut = {"cut": [fault_at_step(1)]}
     baseline, trial = trials_of(bench, cut, model=model, parallelism=parallelism, steps=3, **settings)
     assert (trial["valid"], trial["exposed"], trial["outcome"], trial["integrity"]) == (
         True,

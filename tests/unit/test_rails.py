@@ -1,9 +1,11 @@
 """Several ranks on a host, the rails that they use, and the speed of the links."""
 
+import math
 from dataclasses import replace
 
 import pytest
 
+from ibtestbed.analysis.exposure import is_exposed
 from ibtestbed.analysis.timeline import Timeline
 from ibtestbed.analysis.trials import digest
 from ibtestbed.engine.ranks import launch_order
@@ -144,3 +146,17 @@ def test_the_report_gives_the_ratio_of_communication_to_computation_and_what_set
     told = " ".join(findings(summary, {record.trial.id: own}, planned.topology)[0].sentences)
     assert sentence in told
     assert f"It spent {busy / (1 - busy):.3g} times as long on communication as on computation" in told
+
+
+def test_a_fault_that_begins_while_a_long_step_computes_has_still_met_the_job():
+    """Each step takes 5 s, and sends only in its first second. The cut is from 7.5 s to 8.5 s."""
+    planned = madeup.plan(madeup.FAULT)
+    record = madeup.record(planned.trials[1], [5.0, 5.0], [madeup.cut(7.5, 1.0)])
+    record = madeup.with_traffic(record, {str(cable.a) for cable in planned.topology.cables})
+
+    def in_bursts(sample):
+        sent = {"port_xmit_data": 10**6 * math.ceil((sample.t - madeup.ORIGIN) / 5)}
+        return sample.model_copy(update={"counters": sample.counters | sent})
+
+    timeline = Timeline(replace(record, samples=list(map(in_bursts, record.samples))), planned.topology)
+    assert is_exposed(timeline, timeline.faults[0])
