@@ -22,6 +22,7 @@ import psutil
 from ibtestbed import paths
 from ibtestbed.clock import wait_until
 from ibtestbed.fabric.builtin import DEFAULT, TOPOLOGIES
+from ibtestbed.fabric.hardware import Hardware
 from ibtestbed.labs.emulation import requirements
 from ibtestbed.labs.emulation.layout import TOOLS, save_topology
 from tests.bench import Bench
@@ -114,7 +115,7 @@ def serve(folder):
     os.environ.update(PATH=paths.search_path(), rule=rule.replace("/usr/sbin", "/usr/local/sbin"))
     needed = {each for prefix in (sys.prefix, sys.base_prefix) for each in Path(prefix, "bin").resolve().parents}
     shell(FURNISH, *sorted(each for each in needed if not each.stat().st_mode & 1))
-    save_topology(folder, TOPOLOGIES[DEFAULT])
+    save_topology(folder, Hardware().applied_to(TOPOLOGIES[DEFAULT], DEFAULT))
     daemon = [sys.executable, "-m", "ibtestbed.labs.twin.daemon", requirements.preload_library(), folder]
     twin = subprocess.Popen([*daemon, "--sweep-on-change"], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
     assert twin.stdout.readline() == b"ready\n"

@@ -26,7 +26,7 @@ def test_a_toy_workload_protection_and_lab_each_take_one_class_and_one_registrat
     assert (paper["lab"], twin["lab"]) == ("paper", "twin")
     for trial in paper["trials"] + twin["trials"]:
         assert (trial["valid"], trial["steps"], trial["protection"]) == (True, 40, "retry")
-        assert trial["workload"] == {"name": "count", "nodes": ["node1", "node2"], "up_to": 40}
+        assert trial["workload"] == {"name": "count", "nodes": ["node1", "node2"], "ranks_per_node": 1, "up_to": 40}
     assert [trial["stall_s"] for trial in paper["trials"]] == pytest.approx([0.1, 1.1], abs=1e-5)
     report = (bench.folder / "runs/paper/report.html").read_text()
     assert "Nothing ran." in report

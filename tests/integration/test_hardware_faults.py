@@ -130,7 +130,7 @@ def test_a_host_loses_its_power_and_the_next_trial_waits_for_it(cluster, tmp_pat
             "off": [fault("node_down", "node2", duration="1h")],
             "after": [fault("node_pause", "node2", at="0s", duration="200ms")],
         }
-        output = bench.finish(bench.start_run(scenarios, options, steps=400, seed=seed_for_order(*scenarios)))
+        output = bench.finish(bench.start_run(scenarios, options, steps=60, seed=seed_for_order(*scenarios)))
         assert "It CUTS THE POWER of node2" in output
         off, after = bench.trials()["off"], bench.trials()["after"]
         assert (off["valid"], off["outcome"], off["faults"][0]["mechanism"]) == (

@@ -243,7 +243,7 @@ def _inventory(topology: Topology, hosts: Iterable[Host]) -> Inventory:
 
 def up(topology: Topology, sweep_on_change: bool = False, slowdown: int = DEFAULT_SLOWDOWN) -> None:
     """Start a twin that outlives this process."""
-    holder.let_go(_start(replace(topology, slowdown=slowdown), sweep_on_change))
+    holder.let_go(_start(topology, sweep_on_change, slowdown))
 
 
 @contextmanager
@@ -262,7 +262,7 @@ def standing_or_throwaway(
             f"The links of the twin that is up run at {_speed(standing.topology)}, and this needs {_speed(topology)}. "
             "End it with `ibtestbed lab down`, or give the campaign that `hardware`."
         )
-    with nullcontext() if standing else _start(topology, sweep_on_change=False):
+    with nullcontext() if standing else _start(topology, sweep_on_change=False, slowdown=slowdown):
         gone = LabError(f"The twin ended while it was in use. Its logs are in {holder.slot().folder}.")
         if not (lab := find(hosts)):
             raise gone
@@ -288,7 +288,8 @@ def _ask(lab: Lab, *words: str) -> str:
     return answer.stdout
 
 
-def _start(topology: Topology, sweep_on_change: bool) -> "subprocess.Popen[bytes]":
+def _start(topology: Topology, sweep_on_change: bool, slowdown: int = DEFAULT_SLOWDOWN) -> "subprocess.Popen[bytes]":
+    topology = replace(topology, slowdown=slowdown)
     requirements.check()
     arguments = [str(requirements.preload_library()), str(holder.slot().folder)]
     arguments += ["--sweep-on-change"] if sweep_on_change else []
