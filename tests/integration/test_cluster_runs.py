@@ -35,7 +35,7 @@ def test_a_student_behind_a_jump_host_with_a_wrong_clock_and_a_broken_connection
         run = bench.start_run(
             scenarios,
             ["-i", "hosts.ini"],
-            workload={"nodes": ["node1", "node2"], "hang_limit": "5s"},
+            workload={"nodes": ["node1", "node2"]},
             seed=seed_for_order(*scenarios),
         )
         run.stdin.write("y\n")
