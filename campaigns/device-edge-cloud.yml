@@ -12,7 +12,7 @@ workload:
   deadline: 200ms
   rate: 36/s  # With this duration, each held-out digit is asked about once.
   duration: 10s
-repeats: 3
+repeats: 5  # The small models vary much from seed to seed.
 scenarios:
   - name: cloud-delay  # The answers fall back to the edge's.
     faults:
