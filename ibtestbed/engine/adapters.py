@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from ibtestbed.errors import LabError
+from ibtestbed.fabric.counters import increase
 from ibtestbed.fabric.topology import Port
 from ibtestbed.jobs import workload_of
 from ibtestbed.jobs.transport import emulated_interface, interval_s
@@ -40,8 +41,7 @@ class Adapters:
                 yield from self._emulated_records(live, port, rank)
             elif port in self._before and live.lab.scope.host_ports[port].host in live.agents.nodes:
                 before, after = self._before[port], _hw_counters(live, port)
-                # A counter that fell was cleared by a reset.
-                gains = {key: n - before[key] if n >= before[key] else n for key, n in after.items() if key in before}
+                gains = {key: increase(before[key], n) for key, n in after.items() if key in before}
                 yield AdapterCounted(t=live.clock.now(), rank=rank, hw_counters=gains)
 
     def _emulate(self, live: LiveJob) -> None:

@@ -30,6 +30,8 @@ def launch_order(rank: Rank) -> protocol.Launch:
     env: dict[str, object] = {"RANK": rank.number, "WORLD_SIZE": len(rank.hosts)}
     env |= {"LOCAL_RANK": rank.local_number, "LOCAL_WORLD_SIZE": rank.hosts.count(rank.host.name)}
     env |= {"MASTER_ADDR": first.address, "MASTER_PORT": first.port} | transport_variables(rank)
+    if rank.lab.is_local:  # Its hosts have the controller's cache of models, and no internet.
+        env["HF_HUB_OFFLINE"] = 1
     for protection in protections:
         env |= protection.variables(rank)
     program = workload_of(job).program(rank)

@@ -1,6 +1,7 @@
 """What every workload has: its settings in a campaign, how a rank is launched, and how its progress is followed."""
 
 import json
+import math
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -103,6 +104,11 @@ class Load:
     deadline_s: float
     duration_s: float | None
     best_tier: str | None = None  # A service in tiers is well only while its answers are this one's.
+
+    @property
+    def count(self) -> int:
+        """How many requests the testbed makes."""
+        return math.ceil(round((self.rate_per_s or 0.0) * (self.duration_s or 0.0), 6))
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """The workloads whose programs ship in ``workloads/``. A setting that is None has the program's own default."""
 
-import math
 import re
 from collections.abc import Callable, Sequence
 from typing import Annotated, Any, ClassVar, Literal, Self, get_args
@@ -34,6 +33,11 @@ def _known_model(model: str) -> str:
     return model
 
 
+def check_request_count(load: Load) -> None:
+    if not 2 <= load.count <= MAX_STEPS:
+        raise MistakeError(f"'rate' and 'duration' must come to 2 to {MAX_STEPS:,} requests", "rate")
+
+
 def _operations(value: Any) -> Any:
     return [each.replace("-", "_") if isinstance(each, str) else each for each in _as_list(value)]
 
@@ -62,8 +66,6 @@ class BuiltIn(Workload):
             # After a timeout, PyTorch's watchdog sleeps four times this long before it ends the rank.
             env = {"TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": 500}
             options["gpu"] = True
-        if lab.is_local:
-            env["HF_HUB_OFFLINE"] = 1
         if job.carrier == "pyverbs":
             options["verbs"] = ":".join(map(str, lab.scope.host_ports[rank.port].verbs))
             options |= {"ib_timeout": job.ib_timeout, "retry_count": job.retry_count}
@@ -206,8 +208,7 @@ class Infer(WithModel):
             self._check_tiers(ranks)
         else:
             self._refuse("is only for the mode tiers", "tiers")
-        if not 2 <= self.count() <= MAX_STEPS:
-            raise MistakeError(f"'rate' and 'duration' must come to 2 to {MAX_STEPS:,} requests", "rate")
+        check_request_count(self.load())
 
     def _check_tiers(self, ranks: int) -> None:
         tiers = self._tiers()
@@ -232,7 +233,7 @@ class Infer(WithModel):
         return Load(self.rate or rate, self.deadline or deadline, self.duration, best_tier)
 
     def count(self) -> int:
-        return math.ceil(round((self.load().rate_per_s or 0.0) * self.duration, 6))
+        return self.load().count
 
     def needs_tcp(self) -> bool:
         return self.mode != "pipeline"

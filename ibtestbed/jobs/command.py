@@ -134,8 +134,6 @@ class Command(Workload):
             env["PET_NPROC_PER_NODE"] = self.ranks_per_node
         if not rank.job.has_gpus:  # Otherwise accelerate has each rank train alone, and DeepSpeed looks for CUDA.
             env |= {"ACCELERATE_USE_CPU": "true", "DS_ACCELERATOR": "cpu"}
-        if rank.lab.is_local:
-            env["HF_HUB_OFFLINE"] = 1
         env |= self._hook_variables(rank) | {name: launchline.filled(text, seed) for name, text in self.env.items()}
         words = launchline.without_other_launcher(self.command or ())
         return Program([launchline.filled(word, seed) for word in words], env=env)

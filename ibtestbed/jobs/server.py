@@ -1,7 +1,6 @@
 """The workload ``server``: the user's HTTP server on every node but the first, which loads it open-loop."""
 
 import json
-import math
 import re
 import shlex
 from collections.abc import Callable, Sequence
@@ -12,7 +11,7 @@ from pydantic import AfterValidator, Field
 from ibtestbed.errors import InputError
 from ibtestbed.jobs import launchline
 from ibtestbed.jobs.base import FilePath, Load, Pace, Program, Rank, Word, Workload, as_options
-from ibtestbed.jobs.builtin import MAX_STEPS
+from ibtestbed.jobs.builtin import check_request_count
 from ibtestbed.jobs.launchline import LaunchLine, Variables
 from ibtestbed.jobs.output import LogOnly, Output
 from ibtestbed.plan import Trial
@@ -70,8 +69,7 @@ class Server(Workload):
             raise MistakeError("a node's servers each need a port, so put {port} in the command", "ranks_per_node")
         if self.rate > _MOST_RATE:
             raise MistakeError(f"rate: the most is {_MOST_RATE:g}/s", "rate")
-        if not 2 <= self.count() <= MAX_STEPS:
-            raise MistakeError(f"'rate' and 'duration' must come to 2 to {MAX_STEPS:,} requests", "rate")
+        check_request_count(self.load())
 
     def rank_hosts(self) -> list[str]:
         """Rank 0 makes the load, and each other rank is a server."""
@@ -84,7 +82,7 @@ class Server(Workload):
         return Load(self.rate, self.deadline, self.duration)
 
     def count(self) -> int:
-        return math.ceil(round(self.rate * self.duration, 6))
+        return self.load().count
 
     def files(self) -> list[str]:
         return [*launchline.files_named(self.command or ()), *([self.data] if self.data else [])]
@@ -113,8 +111,6 @@ class Server(Workload):
         env: dict[str, object] = {"PYTHONUNBUFFERED": 1}
         if job.has_gpus and self.ranks_per_node > 1:
             env["CUDA_VISIBLE_DEVICES"] = rank.local_number
-        if rank.lab.is_local:
-            env["HF_HUB_OFFLINE"] = 1
         env |= {name: launchline.filled(text, values) for name, text in self.env.items()}
         command = [launchline.filled(word, values) for word in self.command or ()]
         return Program([*as_options({"port": port, "ready_within": self.ready_within}), "--", *command], "serve", env)
