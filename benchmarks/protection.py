@@ -155,7 +155,10 @@ def drain(work: Path) -> list[Row]:
 def quiet(work: Path) -> list[Row]:
     [trial], _ = run(work / "quiet", QUIET_STEPS, protection="failover")
     wrong = trial.failovers + len(trial.no_path_s)
-    return [(f"false failovers in {trial.duration_s / 60:.1f} minutes", str(wrong), "", "", "0", not wrong)]
+    return [
+        (f"false failovers in {trial.duration_s / 60:.1f} minutes", str(wrong), "", "", "0", not wrong),
+        ("findings of the detectors in that time", str(len(trial.detections)), "", "", "0", not trial.detections),
+    ]
 
 
 def elastic(work: Path) -> list[Row]:

@@ -234,8 +234,9 @@ class BandwidthLimit(PacketFault):
 class Congestion(Fault):
     """Has other hosts send to the target, for real.
 
-    For a cable between switches, hosts send to each other across it. The subnet manager chooses among equal paths, so
-    the cables beside it are loaded too. On a cluster, every cable on a shortest path from a sender must be allowed.
+    For a cable between switches, hosts send to each other across it. That loads their own cables too, which a job on
+    those hosts will feel. The subnet manager chooses among equal paths, so the cables beside the target take some or
+    all of the load. On a cluster, every cable on a shortest path from a sender must be allowed.
     """
 
     mechanisms: ClassVar = (FLOOD, PERFTEST, MODEL)

@@ -24,13 +24,11 @@ from ibtestbed.labs.emulation.simulator import (
     Subnet,
     within_reach,
 )
+from ibtestbed.labs.emulation.waiting import Load, waited_shares
 
 _TOOL_TIMEOUT_S = 1.0
 # A shaper's bucket holds what its link carries in this time, or a late timer would leave a fast link idle.
 _BURST_S, _LEAST_BURST_BYTES, _MOST_BURST_BYTES = 0.002, 32 << 10, 4 << 20
-_FULL_BYTES = 2 * layout.MTU  # A longer queue has used up its credits. TCP keeps only a few packets in one.
-_ALWAYS_SENDING = 0.85  # A port that sends this share of what it could has had no pause.
-_FEEDING = 0.1  # A port feeds a full one if it receives this share of what that one sends.
 
 
 class ToolLock:
@@ -290,26 +288,28 @@ class Shapers:
         return float(json.loads(shown)[0]["options"]["rate"]) * 8
 
     def count_waits(self) -> None:
-        """Add to PortXmitWait of the ports that feed a full queue, where a switch would hold back credits.
-
-        A queue has stood since the last look only if its port has been sending all that time. Any other is one burst,
-        which holds ports back for as long as it takes to send.
-        """
-        then, now = self._counted_at, time.monotonic()
-        self._counted_at = now
-        moved = {self._ports[name]: gain for name, gain in self._traffic.since_last().items() if name in self._ports}
-        waited_s: dict[Port, float] = {}
-        for queue in json.loads(run("tc", "-json", "-stats", "qdisc")) if moved else ():
-            if queue["backlog"] > _FULL_BYTES and (full := self._ports.get(queue["dev"])) in moved:
-                bytes_per_s, sent_words = queue["options"]["rate"], moved[full][2]
-                has_stood = WORD_BYTES * sent_words >= _ALWAYS_SENDING * bytes_per_s * (now - then)
-                held_s = now - then if has_stood else min(now - then, queue["backlog"] / bytes_per_s)
-                least = _FEEDING * sent_words
-                for port in (p for p, gain in moved.items() if p.node == full.node and p != full and gain[0] > least):
-                    waited_s[port] = max(held_s, waited_s.get(port, 0.0))
-        for fed, span_s in waited_s.items():
+        """Add to PortXmitWait of the ports that feed a full queue, where a switch would hold back credits."""
+        then, self._counted_at = self._counted_at, time.monotonic()
+        span_s = self._counted_at - then
+        for fed, share in waited_shares(self._loads(span_s)).items():
             if tick_s := self._ticks_s.get(port := self._topology.peer(fed)):
-                self._counters.add(port, "PortXmitWait", round(span_s / (tick_s * self._topology.slowdown)))
+                self._counters.add(port, "PortXmitWait", round(share * span_s / (tick_s * self._topology.slowdown)))
+
+    def _loads(self, span_s: float) -> dict[Port, Load]:
+        """The load of each switch's port that has moved a packet since the last look."""
+        moved = {name: gain for name, gain in self._traffic.since_last().items() if name in self._ports}
+        loads = {}
+        for queue in json.loads(run("tc", "-json", "-stats", "qdisc")) if moved else ():
+            if queue["dev"] in moved and (rate_bps := self._rates.get(port := self._ports[queue["dev"]])):
+                received_words, _, sent_words, _ = moved[queue["dev"]]
+                loads[port] = Load(
+                    received_bytes=WORD_BYTES * received_words,
+                    sent_bytes=WORD_BYTES * sent_words,
+                    queued_bytes=queue["backlog"],
+                    most_received_bytes=self._rates.get(self._topology.peer(port), 0) / 8 * span_s,
+                    most_sent_bytes=rate_bps / 8 * span_s,
+                )
+        return loads
 
     def _apply(self) -> None:
         with self._guard:
