@@ -1,6 +1,6 @@
-"""Measures the load generator's timing beside a plain loop's, and how a job's start grows with its ranks.
+"""Measures the load generator's timing beside a plain loop's, how a job's start grows, and how fast its output is read.
 
-The arguments may name some of the parts: load, start. With none, both are measured.
+The arguments may name some of the parts: load, start, output. With none, all are measured.
 """
 
 import json
@@ -46,6 +46,14 @@ opener, start = urllib.request.build_opener(urllib.request.ProxyHandler({{}})), 
 for place in range({RATE * DURATION_S}):
     time.sleep(max(0, start + place / {RATE} - time.monotonic()))
     threading.Thread(target=opener.open, args=("http://node3-ib0:8000/",)).start()
+"""
+# Its arguments are the number of its steps, and the kilobytes that it prints beside each.
+PRINTER = """
+import os, sys
+
+chatter = ("y" * 999 + "\\n") * int(sys.argv[2])
+for step in range(1, int(sys.argv[1]) + 1) if os.environ["RANK"] == "0" else ():
+    sys.stdout.write(f"step {step}\\n{chatter}")
 """
 
 
@@ -96,7 +104,26 @@ def measure_start(work: Path) -> list[Row]:
     return rows
 
 
-PARTS = {"load": measure_load, "start": measure_start}
+def printing_s(work: Path, steps: int, kilobytes: int) -> float:
+    """How long a job takes that only prints. It waits whenever too much of its output is unread."""
+    (work / "printer.py").write_text(PRINTER)
+    command = ["printer.py", str(steps), str(kilobytes)]
+    workload = {"name": "command", "nodes": ["node1", "node2"], "command": command, "metrics": {"step": r"^step (\d+)"}}
+    [trial] = run(work / f"printing-{steps}", workload=workload)
+    assert trial["steps"] == steps
+    return float(trial["duration_s"])
+
+
+def measure_output(work: Path) -> list[Row]:
+    steps_per_s = 2_000_000 / printing_s(work, 2_000_000, 0)
+    megabytes_per_s = 500 / printing_s(work, 500, 1000)
+    return [
+        ("printed steps that are read in a second", f"{steps_per_s:,.0f}", "", "", "10,000", steps_per_s >= 10_000),
+        ("other output that is read in a second", f"{megabytes_per_s:.0f} MB", "", "", "", True),
+    ]
+
+
+PARTS = {"load": measure_load, "start": measure_start, "output": measure_output}
 
 
 if __name__ == "__main__":

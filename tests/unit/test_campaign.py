@@ -60,6 +60,7 @@ def plan_of(text, find_scope=scope, only=()):
         ("1%", "5", 15, ["mean '5%'"]),
         ("1%", "{sweep: [1%, 200%]}", 15, ["'200%'"]),
         ("1%", "{sweep: [1%, 1%]}", 15, ["twice"]),
+        ("1%", "[1%, 2%]", 15, ["write {sweep: [...]}"]),
         ("1%", "{sweep: []}", 15, ["a sweep is"]),
         ("1%", "{sweep: 1%}", 15, ["a sweep is"]),
         ("1%", "{ramp: [1%]}", 15, ["a ramp is"]),
@@ -86,6 +87,7 @@ def plan_of(text, find_scope=scope, only=()):
         ("seed: 7", "topology: leafspine", 5, ["'leafspine'", "mean 'leaf-spine'"]),
         ("seed: 7", "seed:\N{NO-BREAK SPACE}7", 5, ["no-break space"]),
         ("        rate", "\trate", 15, ["tabs"]),
+        ("        rate", "       rate", 15, ["indented as far as the others"]),
         (
             "3s}",
             "3s}\n      - {kind: link_degrade, target: 'spine1:1', width: 1x, at: 4s, duration: 1s}",
