@@ -23,6 +23,7 @@ from ibtestbed.nodes.hosts import Lab
 from ibtestbed.store.runfolder import RunFolder
 
 FAULTS_A_TRIAL, PAIRS, INTERVAL_S, QUIET_STEPS, IDLE_S = 30, 12, 10, 22_500, 20
+ELASTIC_STEPS = 7000  # On a quick machine, a job of under 6,300 ends before its last fault.
 
 
 def run(folder: Path, steps: int, **campaign: object) -> tuple[list[TrialSummary], list[Timeline]]:
@@ -169,7 +170,7 @@ def elastic(work: Path) -> list[Row]:
         for number, (kind, port) in zip(range(100), kinds, strict=False)
     ]
     scenarios = [{"name": "faults", "faults": faults}]
-    (_, trial), (_, timeline) = run(work / "elastic", 5600, scenarios=scenarios, protection="elastic")
+    (_, trial), (_, timeline) = run(work / "elastic", ELASTIC_STEPS, scenarios=scenarios, protection="elastic")
     stalls_ms = [1000 * stall_s for _, stall_s in stalls_s(timeline)]
     longest_ms, hashes = 1000 * (trial.stall_s or math.inf), [each.weights_sha256 for each in timeline.weights]
     are_equal = trial.valid and len(stalls_ms) == len(faults) and hashes == hashes[:1] * 4
