@@ -209,7 +209,7 @@ def test_on_a_cluster_a_host_with_no_port_is_left_out_and_a_new_cable_is_learnt(
         said = bench.call("doctor", "-i", "hosts.yml", "--for", "1s", code=1)
         assert "jump is left out: it has no InfiniBand port (in Ethernet mode" in said
         assert "link_down at leaf1:6: leaf1:6 is Down/Disabled" in said
-        assert "by perfquery" in said
+        assert "Judged by the collector `perfquery`" in said
 
         monitor = bench.start("monitor", "-i", "hosts.yml")
         assert any("Sweeping by perfquery" in line for line in monitor.stdout)
