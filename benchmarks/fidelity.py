@@ -29,8 +29,10 @@ from ibtestbed.labs.registry import choose_cluster
 KEPT = Path(__file__).with_suffix(".json")
 PAGE = Path(__file__).parents[1] / "docs/fidelity.md"
 KINDS = ("link_down", "link_flap", "packet_loss", "blackhole", "corruption", "link_down", "link_flap")
-# For a job that lasts some seconds on each.
-STEPS = {"twin": 1500, "vm": 65, "cluster": 100_000}
+# A job must outlast its faults. Apart from their outages, the last of them ends 5 s after the first step.
+JOB_S = 6.5
+CLUSTER_STEPS = 100_000
+_PACE_STEPS = 100
 
 Scenario = dict[str, Any]
 
@@ -66,11 +68,9 @@ def campaign(file: Path, scenarios: Sequence[Scenario], nodes: Sequence[str], st
         {"name": each["name"], "transport": timers(each), "faults": [each["fault"] | {"target": nodes[1]}]}
         for each in scenarios
     ]
-    file.write_text(
-        json.dumps(
-            {"name": "fidelity", "workload": job, "transport": {"path": path, "timeout": "60s"}, "scenarios": listed}
-        )
-    )
+    # Soft-RoCE cannot take the default of seven retries, even for a job that meets no fault.
+    transport = {"path": path, "timeout": "60s", **timers({"ib_timeout": 18, "retry_count": 6})}
+    file.write_text(json.dumps({"name": "fidelity", "workload": job, "transport": transport, "scenarios": listed}))
     return file
 
 
@@ -134,11 +134,18 @@ def on_cluster(scenarios: list[Scenario], inventory: str, steps: int, folder: Pa
     return column(folder / "cluster", Path(inventory).stem)
 
 
+def run_in_lab(scenarios: list[Scenario], steps: int, lab: str, path: str, folder: Path) -> None:
+    file = campaign(folder.with_suffix(".yml"), scenarios, ["node1", "node2"], steps, path)
+    run(ibtestbed.load_campaign(file, lab=lab), folder)
+
+
 def in_lab(scenarios: list[Scenario], lab: str, path: str, label: str, folder: Path) -> dict[str, Any]:
-    file = campaign(folder / f"{lab}-{path}.yml", scenarios, ["node1", "node2"], STEPS[lab], path)
-    if not is_whole(own := file.with_suffix("")):
+    """A guest's step is six times as long on one machine as on another, so a short job is timed first."""
+    own, pace = folder / f"{lab}-{path}", folder / f"{lab}-{path}-pace"
+    if not is_whole(own):
         with guests() if lab == "vm" else nullcontext():
-            run(ibtestbed.load_campaign(file, lab=lab), own)
+            run_in_lab([], _PACE_STEPS, lab, path, pace)
+            run_in_lab(scenarios, math.ceil(JOB_S / column(pace, label)["step_s"]), lab, path, own)
     return column(own, label)
 
 
@@ -151,7 +158,7 @@ def write_page() -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--inventory", "-i")
-    parser.add_argument("--steps", type=int, default=STEPS["cluster"], help="for the cluster: about 6 s of them")
+    parser.add_argument("--steps", type=int, default=CLUSTER_STEPS, help="for the cluster: about 6 s of them")
     parser.add_argument("--seed", type=int, default=2026)
     parser.add_argument("--count", type=int, default=28)
     parser.add_argument("--out", type=Path, help="for the runs; what is finished there is not run again")
